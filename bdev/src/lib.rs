@@ -1,0 +1,1 @@
+//! Block devices behind one submit-and-complete interface.

@@ -1,0 +1,1 @@
+//! Typed settings for the file, the daemon and the command line.

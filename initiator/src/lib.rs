@@ -1,0 +1,1 @@
+//! The SRP initiator, host block devices and the load generator.

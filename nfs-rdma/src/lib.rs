@@ -1,0 +1,1 @@
+//! An NFS server over RDMA and TCP.

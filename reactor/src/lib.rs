@@ -1,0 +1,1 @@
+//! The poller thread: run loop, tasks, timers, io_uring and buffers.

@@ -1,0 +1,1 @@
+//! SCSI logical units: a CDB in, data and sense out.

@@ -1,0 +1,1 @@
+//! The SCSI RDMA Protocol and its target.

@@ -1,0 +1,1 @@
+//! The control plane: turns a configuration into running pollers.

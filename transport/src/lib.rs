@@ -1,0 +1,1 @@
+//! A verbs-shaped fabric interface, with RDMA and shared memory behind it.
