@@ -1,0 +1,149 @@
+//! What every back end provides.
+
+use std::pin::Pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use millrace_reactor::{Buf, BufferCache, oneshot, spawn};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Geometry {
+    pub block_len: u32,
+    pub physical_block_len: u32,
+    pub blocks: u64,
+    pub read_only: bool,
+    /// Writes need a flush, or [`Stability::Stable`], to survive a power cut.
+    pub write_cache: bool,
+    pub can_discard: bool,
+}
+
+impl Geometry {
+    pub fn bytes(&self) -> u64 {
+        self.blocks * u64::from(self.block_len)
+    }
+}
+
+/// When a write may complete.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stability {
+    Cached,
+    /// Only once it is on stable storage (FUA).
+    Stable,
+}
+
+/// Offsets and lengths are in bytes, and are whole blocks. A buffer may have any alignment, and
+/// holds at most [`millrace_reactor::MAX_BUFFER_LEN`] bytes.
+#[derive(Clone, Debug)]
+pub enum Request {
+    /// Fills all of `buf`, or fails.
+    Read {
+        offset: u64,
+        buf: Buf,
+    },
+    Write {
+        offset: u64,
+        buf: Buf,
+        stability: Stability,
+    },
+    /// Makes every write that has completed, on any channel, stable.
+    Flush,
+    /// Frees the range.
+    Discard {
+        offset: u64,
+        len: u64,
+    },
+    /// Makes the range read as zeroes.
+    WriteZeroes {
+        offset: u64,
+        len: u64,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum IoError {
+    #[error("the range is not whole blocks within the disk")]
+    OutOfRange,
+    #[error("the disk is read-only")]
+    ReadOnly,
+    #[error("the store has run out of space")]
+    NoSpace,
+    #[error("the disk does not support this operation")]
+    Unsupported,
+    #[error("the store reported an I/O error")]
+    Failed,
+    #[error("the disk cannot be reached")]
+    Offline,
+}
+
+pub type IoResult = Result<(), IoError>;
+
+pub trait Bdev: Send + Sync {
+    /// As of now: a disk can grow.
+    fn geometry(&self) -> Geometry;
+
+    /// A channel for the calling poller. Does not block.
+    fn open(self: Arc<Self>) -> Rc<dyn Channel>;
+}
+
+pub trait Channel {
+    /// Starts `request`. It runs to its end even if the result is dropped.
+    fn submit(self: Rc<Self>, request: Request) -> Pending;
+
+    /// The disk's own memory for a range, if it can be read in place.
+    fn view(&self, _offset: u64, _len: usize) -> Option<Buf> {
+        None
+    }
+
+    /// The cache whose buffers this channel can use with no copy, if that is not true of all. It
+    /// can change, so ask for each request.
+    fn buffers(&self) -> Option<Rc<BufferCache>> {
+        None
+    }
+}
+
+/// The result of a request, to be awaited.
+#[must_use = "a request can fail"]
+pub struct Pending(State);
+
+enum State {
+    Done(IoResult),
+    Running(oneshot::Receiver<IoResult>),
+}
+
+impl Pending {
+    /// For a request that ended inside `submit`.
+    #[inline]
+    pub fn done(result: IoResult) -> Self {
+        Self(State::Done(result))
+    }
+
+    /// For a request that is completed from elsewhere. Dropping the sender fails it.
+    #[inline]
+    pub fn later() -> (oneshot::Sender<IoResult>, Self) {
+        let (sender, receiver) = oneshot::channel();
+        (sender, Self(State::Running(receiver)))
+    }
+
+    /// For a request that is carried out by a task of its own.
+    #[inline]
+    pub fn spawn(work: impl Future<Output = IoResult> + 'static) -> Self {
+        let (sender, pending) = Self::later();
+        spawn(async move { sender.send(work.await) });
+        pending
+    }
+}
+
+impl Future for Pending {
+    type Output = IoResult;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<IoResult> {
+        match &mut self.0 {
+            State::Done(result) => Poll::Ready(*result),
+            State::Running(receiver) => {
+                Pin::new(receiver).poll(context).map(|sent| sent.unwrap_or(Err(IoError::Offline)))
+            }
+        }
+    }
+}

@@ -1,0 +1,270 @@
+//! Counted handles on pieces of a region.
+
+use std::cell::{Cell, RefCell};
+use std::ops::{Bound, RangeBounds};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::{fmt, ptr};
+
+use crate::fixed::FixedSlot;
+use crate::{DomainId, HOUSEKEEPING, MemoryKey, Permit, Pinned, Region, WaitList};
+
+/// The free buffers of one size in one cache.
+#[derive(Default)]
+pub(crate) struct Stock {
+    pub free: Cell<usize>,
+    pub waiters: WaitList,
+}
+
+#[derive(Default)]
+struct Lease {
+    handles: Cell<u32>,
+    permit: Cell<Option<Permit>>,
+}
+
+pub(crate) struct Backing {
+    pub region: Arc<Region>,
+    pub fixed: Option<FixedSlot>,
+}
+
+/// One poller's view of a region, cut into equal buffers.
+pub(crate) struct Slab {
+    /// `None` only while being dropped.
+    backing: Option<Backing>,
+    keys: RefCell<Vec<(DomainId, Option<MemoryKey>)>>,
+    stride: usize,
+    leases: Box<[Lease]>,
+    free: RefCell<Vec<usize>>,
+    stock: Option<Rc<Stock>>,
+    _pinned: Option<Pinned>,
+}
+
+impl Slab {
+    pub fn new(
+        backing: Backing,
+        stride: usize,
+        stock: Option<Rc<Stock>>,
+        pinned: Option<Pinned>,
+    ) -> Rc<Self> {
+        let count = backing.region.len() / stride;
+        if let Some(stock) = &stock {
+            stock.free.set(stock.free.get() + count);
+        }
+        Rc::new(Self {
+            backing: Some(backing),
+            keys: RefCell::default(),
+            stride,
+            leases: (0..count).map(|_| Lease::default()).collect(),
+            free: RefCell::new((0..count).rev().collect()),
+            stock,
+            _pinned: pinned,
+        })
+    }
+
+    #[inline]
+    fn backing(&self) -> &Backing {
+        self.backing.as_ref().expect("present until dropped")
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.leases.len()
+    }
+
+    pub fn is_unused(&self) -> bool {
+        self.free.borrow().len() == self.capacity()
+    }
+
+    pub fn set_key(&self, domain: DomainId, key: Option<MemoryKey>) {
+        let mut keys = self.keys.borrow_mut();
+        keys.retain(|(known, _)| *known != domain);
+        keys.push((domain, key));
+    }
+
+    #[inline]
+    pub fn take(self: &Rc<Self>, len: usize) -> Option<Buf> {
+        assert!(len <= self.stride);
+        let lease = self.free.borrow_mut().pop()?;
+        self.leases[lease].handles.set(1);
+        if let Some(stock) = &self.stock {
+            stock.free.set(stock.free.get() - 1);
+        }
+        let start = self.backing().region.as_ptr().wrapping_add(lease * self.stride);
+        Some(Buf { slab: self.clone(), lease, start, len })
+    }
+}
+
+impl Drop for Slab {
+    fn drop(&mut self) {
+        if let Some(stock) = &self.stock {
+            stock.free.set(stock.free.get() - self.capacity());
+        }
+        let backing = self.backing.take();
+        HOUSEKEEPING.detach(move || drop(backing));
+    }
+}
+
+/// Bytes that the kernel, a NIC or a peer may be writing, so they are copied in and out and never
+/// borrowed. Clones and slices share the memory, which returns to its cache with the last of them.
+///
+/// A buffer from a cache holds whatever its last user left: fill it before anyone else reads it.
+pub struct Buf {
+    slab: Rc<Slab>,
+    lease: usize,
+    start: *mut u8,
+    len: usize,
+}
+
+impl Buf {
+    /// The whole of `region`, for this thread. It allocates: keep the result, and slice it.
+    pub fn from_region(region: Arc<Region>) -> Self {
+        Self::whole(Backing { region, fixed: None })
+    }
+
+    pub(crate) fn whole(backing: Backing) -> Self {
+        let len = backing.region.len();
+        Slab::new(backing, len, None, None).take(len).expect("a new slab has a free buffer")
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.start
+    }
+
+    #[inline]
+    #[track_caller]
+    fn at(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(offset <= self.len && len <= self.len - offset, "range outside the buffer");
+        self.start.wrapping_add(offset)
+    }
+
+    #[inline]
+    #[track_caller]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
+        let from = match range.start_bound() {
+            Bound::Included(&from) => from,
+            Bound::Excluded(&before) => before + 1,
+            Bound::Unbounded => 0,
+        };
+        let to = match range.end_bound() {
+            Bound::Included(&last) => last + 1,
+            Bound::Excluded(&to) => to,
+            Bound::Unbounded => self.len,
+        };
+        let len = to.checked_sub(from).expect("the range runs backwards");
+        let start = self.at(from, len);
+        let handles = &self.slab.leases[self.lease].handles;
+        handles.set(handles.get() + 1);
+        Self { slab: self.slab.clone(), lease: self.lease, start, len }
+    }
+
+    /// Copies `bytes` into the buffer at `offset`.
+    #[inline]
+    #[track_caller]
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        // SAFETY: `at` checks the range, and no reference such as `bytes` points into a region.
+        unsafe {
+            ptr::copy_nonoverlapping(bytes.as_ptr(), self.at(offset, bytes.len()), bytes.len())
+        }
+    }
+
+    /// Fills `bytes` from the buffer at `offset`.
+    #[inline]
+    #[track_caller]
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) {
+        let from = self.at(offset, bytes.len());
+        // SAFETY: as in `write`.
+        unsafe { ptr::copy_nonoverlapping(from, bytes.as_mut_ptr(), bytes.len()) }
+    }
+
+    /// Copies all of `source` to the start of this buffer.
+    #[inline]
+    #[track_caller]
+    pub fn copy_from(&self, source: &Buf) {
+        // SAFETY: both ranges lie in live regions, and `copy` allows them to overlap.
+        unsafe { ptr::copy(source.start, self.at(0, source.len), source.len) }
+    }
+
+    #[inline]
+    pub fn fill(&self, byte: u8) {
+        // SAFETY: the range lies in a live region.
+        unsafe { ptr::write_bytes(self.start, byte, self.len) }
+    }
+
+    pub fn to_vec(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.len];
+        self.read(0, &mut bytes);
+        bytes
+    }
+
+    /// Keeps `permit` until the memory returns to its cache.
+    #[inline]
+    pub fn charge(&self, permit: Permit) {
+        self.slab.leases[self.lease].permit.set(Some(permit));
+    }
+
+    /// Whether others may be waiting for this memory to return to a cache.
+    #[inline]
+    pub fn is_pooled(&self) -> bool {
+        self.slab.stock.is_some()
+    }
+
+    #[inline]
+    pub fn region(&self) -> &Arc<Region> {
+        &self.slab.backing().region
+    }
+
+    /// What [`Self::set_key`] last said of this buffer's region in `domain`, if anything.
+    #[inline]
+    pub fn key(&self, domain: DomainId) -> Option<Option<MemoryKey>> {
+        self.slab.keys.borrow().iter().find(|(known, _)| *known == domain).map(|(_, key)| *key)
+    }
+
+    /// Notes, for this thread, the region's key in `domain` or that it has none.
+    pub fn set_key(&self, domain: DomainId, key: Option<MemoryKey>) {
+        self.slab.set_key(domain, key);
+    }
+
+    #[inline]
+    pub(crate) fn fixed_index(&self) -> Option<u16> {
+        self.slab.backing().fixed.as_ref().map(|slot| slot.index)
+    }
+}
+
+impl Clone for Buf {
+    #[inline]
+    fn clone(&self) -> Self {
+        self.slice(..)
+    }
+}
+
+impl Drop for Buf {
+    #[inline]
+    fn drop(&mut self) {
+        let lease = &self.slab.leases[self.lease];
+        lease.handles.set(lease.handles.get() - 1);
+        if lease.handles.get() == 0 {
+            self.slab.free.borrow_mut().push(self.lease);
+            drop(lease.permit.take());
+            if let Some(stock) = &self.slab.stock {
+                stock.free.set(stock.free.get() + 1);
+                stock.waiters.wake_all();
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Buf {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "Buf({} bytes)", self.len)
+    }
+}

@@ -1,0 +1,168 @@
+//! Mapped memory, and the keys that fabrics attach to it.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+use parking_lot::Mutex;
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+pub const PAGE_LEN: usize = 4096;
+const HUGE_PAGE_LEN: usize = 2 << 20;
+
+static LIVE: AtomicUsize = AtomicUsize::new(0);
+
+/// Names a protection domain. Never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DomainId(u64);
+
+impl DomainId {
+    pub fn unique() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Relaxed))
+    }
+}
+
+/// What a domain calls a region.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct MemoryKey {
+    pub local: u32,
+    pub remote: u32,
+    /// The fabric's own handle on the registration, valid while the region lives.
+    pub handle: usize,
+}
+
+struct Attachment {
+    domain: DomainId,
+    key: MemoryKey,
+    _registration: Box<dyn Send + Sync>,
+}
+
+/// A zeroed, page-aligned mapping that any thread, the kernel or a NIC may write at any time. It
+/// is only ever reached by raw pointer. Making and dropping one can block.
+pub struct Region {
+    base: NonNull<u8>,
+    len: usize,
+    memfd: Option<OwnedFd>,
+    attachments: Mutex<Vec<Attachment>>,
+}
+
+// SAFETY: the mapping belongs to no thread, and no reference into it is ever made.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
+impl Region {
+    /// Memory that can be passed to another process: a memfd sealed against resizing, on huge
+    /// pages if `len` suits and there are some.
+    pub fn shareable(len: usize) -> io::Result<Self> {
+        let with = |flags| {
+            let flags = flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+            let memfd = fs::memfd_create("millrace-pool", flags)?;
+            fs::ftruncate(&memfd, len as u64)?;
+            fs::fcntl_add_seals(&memfd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+            let mut region = Self::map(memfd.as_fd(), len, MapFlags::POPULATE)?;
+            region.memfd = Some(memfd);
+            Ok(region)
+        };
+        if len.is_multiple_of(HUGE_PAGE_LEN)
+            && let Ok(region) = with(MemfdFlags::HUGETLB)
+        {
+            return Ok(region);
+        }
+        with(MemfdFlags::empty())
+    }
+
+    /// Maps a memfd that another process made, if no access to it can fault: it must be sealed
+    /// against shrinking, and no longer than `max_len`.
+    pub fn from_peer(memfd: BorrowedFd<'_>, max_len: usize) -> io::Result<Self> {
+        let refuse = |why| Err(io::Error::new(io::ErrorKind::InvalidData, why));
+        if !fs::fcntl_get_seals(memfd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
+            return refuse("shared memory is not sealed against shrinking");
+        }
+        // A hole punched in a huge-page file faults with SIGBUS when no huge page is free.
+        if fs::fstatfs(memfd)?.f_type != libc::TMPFS_MAGIC {
+            return refuse("shared memory is not on ordinary pages");
+        }
+        match usize::try_from(fs::fstat(memfd)?.st_size) {
+            Ok(len) if (1..=max_len).contains(&len) => Self::map(memfd, len, MapFlags::empty()),
+            _ => refuse("shared memory is empty or too large"),
+        }
+    }
+
+    /// Private memory on transparent huge pages, all of it present from the start.
+    pub fn private(len: usize) -> io::Result<Self> {
+        // SAFETY: a new mapping at an address of the kernel's choice aliases nothing.
+        let base =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, WRITABLE, MapFlags::PRIVATE) }?;
+        let region = Self::own(base.cast(), len);
+        // SAFETY: the range is the mapping just made, and neither advice changes its contents.
+        unsafe {
+            let _ = mm::madvise(base, len, Advice::LinuxHugepage);
+            mm::madvise(base, len, Advice::LinuxPopulateWrite)?;
+        }
+        Ok(region)
+    }
+
+    fn map(memfd: BorrowedFd<'_>, len: usize, flags: MapFlags) -> io::Result<Self> {
+        let flags = flags | MapFlags::SHARED;
+        // SAFETY: a new mapping at an address of the kernel's choice aliases no Rust value.
+        let base = unsafe { mm::mmap(ptr::null_mut(), len, WRITABLE, flags, memfd, 0) }?;
+        Ok(Self::own(base.cast(), len))
+    }
+
+    fn own(base: *mut u8, len: usize) -> Self {
+        LIVE.fetch_add(1, Relaxed);
+        let base = NonNull::new(base).expect("mmap does not return null");
+        Self { base, len, memfd: None, attachments: Mutex::default() }
+    }
+
+    /// How many regions this process has.
+    pub fn live() -> usize {
+        LIVE.load(Relaxed)
+    }
+
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.base.as_ptr()
+    }
+
+    #[expect(clippy::len_without_is_empty, reason = "a mapping is never empty")]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Present if the region is [`Self::shareable`].
+    pub fn memfd(&self) -> Option<BorrowedFd<'_>> {
+        self.memfd.as_ref().map(AsFd::as_fd)
+    }
+
+    /// The region's key in `domain`, made by `register` if it has none yet. The registration is
+    /// dropped with the region, before its memory goes.
+    pub fn attach(
+        &self,
+        domain: DomainId,
+        register: impl FnOnce() -> io::Result<(MemoryKey, Box<dyn Send + Sync>)>,
+    ) -> io::Result<MemoryKey> {
+        let mut attachments = self.attachments.lock();
+        if let Some(known) = attachments.iter().find(|known| known.domain == domain) {
+            return Ok(known.key);
+        }
+        let (key, _registration) = register()?;
+        attachments.push(Attachment { domain, key, _registration });
+        Ok(key)
+    }
+}
+
+const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        self.attachments.get_mut().clear();
+        // SAFETY: the mapping is ours, and whatever points into it keeps the region alive.
+        let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
+        LIVE.fetch_sub(1, Relaxed);
+    }
+}

@@ -1,0 +1,242 @@
+//! The loop: poll the sources, run the tasks, flush, and sleep when nothing comes.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::pin::pin;
+use std::rc::{Rc, Weak};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use crate::budget::Budget;
+use crate::core::{self, Core};
+use crate::remote::Inbox;
+use crate::ring::Driver;
+use crate::task::{self, Tasks};
+use crate::timer::Timers;
+use crate::{CacheStats, DEFAULT_PINNED_BYTES, allocations, recycle};
+
+/// How to wait for a source between its events. A poller follows the most modest of its sources.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Idling {
+    /// The source's work is done by kernel threads that need this core.
+    Yield,
+    /// The source's work is done by hardware or on another core.
+    Spin,
+}
+
+/// How long a poller that has run out of work keeps looking before it sleeps.
+const PATIENCE: Duration = Duration::from_micros(200);
+/// A spinning poller still offers its core this often, in case its peer shares it.
+const SPIN_STRETCH: Duration = Duration::from_micros(20);
+
+/// Something that is polled on every turn, such as a completion queue.
+pub trait Source {
+    /// Takes in what has arrived; true if anything had.
+    fn poll(&self) -> bool;
+
+    /// Sends off what this turn's tasks have queued.
+    fn flush(&self) {}
+
+    /// Arranges for the next event to end the poller's sleep, by way of a descriptor that one of
+    /// its tasks awaits. The source is polled once more before the poller sleeps.
+    fn arm(&self);
+
+    /// The poller is awake again, and needs no wake-ups.
+    fn disarm(&self) {}
+
+    fn idling(&self) -> Idling;
+}
+
+/// Polls `source` on this thread's reactor until it is dropped.
+pub fn watch(source: &Rc<impl Source + 'static>) {
+    let source = Rc::downgrade(source);
+    core::with(|core| core.run_loop.sources.borrow_mut().push(source));
+}
+
+/// One poller's totals.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stats {
+    /// Time in turns that found work.
+    pub busy: Duration,
+    /// Time spent looking for work, or asleep.
+    pub idle: Duration,
+    pub sleeps: u64,
+    /// Heap allocations on this thread, if [`crate::CountingAllocator`] is in use.
+    pub allocations: u64,
+    pub cache: CacheStats,
+}
+
+pub fn stats() -> Stats {
+    core::with(|core| {
+        let (state, pinned_bytes) = (&core.run_loop, core.budget.used());
+        Stats {
+            busy: state.started.elapsed().saturating_sub(state.idle.get()),
+            idle: state.idle.get(),
+            sleeps: state.sleeps.get(),
+            allocations: allocations::on_this_thread(),
+            cache: CacheStats { pinned_bytes, ..core.caches.stats() },
+        }
+    })
+}
+
+pub(crate) struct LoopState {
+    sources: RefCell<Vec<Weak<dyn Source>>>,
+    started: Instant,
+    idle: Cell<Duration>,
+    sleeps: Cell<u64>,
+}
+
+impl LoopState {
+    /// Sources may be added or dropped by `visit`.
+    #[inline]
+    fn each_source(&self, mut visit: impl FnMut(&dyn Source)) {
+        let mut at = 0;
+        while let Some(source) = { self.sources.borrow().get(at).map(Weak::upgrade) } {
+            match source {
+                Some(source) => {
+                    visit(&*source);
+                    at += 1;
+                }
+                None => drop(self.sources.borrow_mut().swap_remove(at)),
+            }
+        }
+    }
+}
+
+/// Makes the calling thread a poller for as long as it lives.
+pub struct Reactor(Rc<Core>);
+
+/// Runs `future`, and the tasks that it spawns, on a new reactor on this thread.
+///
+/// # Panics
+/// If io_uring is not available; [`Reactor::new`] returns that as an error.
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    Reactor::new(DEFAULT_PINNED_BYTES).expect("a reactor").block_on(future)
+}
+
+impl Reactor {
+    pub fn new(pinned_bytes: usize) -> io::Result<Self> {
+        let core = Rc::new(Core {
+            inbox: Inbox::new()?,
+            tasks: Tasks::new(),
+            timers: Timers::new(),
+            ring: Driver::new()?,
+            budget: Budget::new(pinned_bytes),
+            caches: Default::default(),
+            run_loop: LoopState {
+                sources: RefCell::default(),
+                started: Instant::now(),
+                idle: Cell::default(),
+                sleeps: Cell::default(),
+            },
+        });
+        // SAFETY: the core is on the heap, and `drop` uninstalls it before it goes.
+        unsafe { core::install(&core) };
+        Ok(Self(core))
+    }
+
+    /// Turns until `future` ends. Spawned tasks stay, and go on in the next call.
+    pub fn block_on<T>(&mut self, future: impl Future<Output = T>) -> T {
+        let core = &*self.0;
+        let waker = task::waker(core.inbox.id, task::ROOT);
+        let mut future = pin!(future);
+        core.timers.advance();
+        core.tasks.schedule(task::ROOT);
+        loop {
+            if core.tasks.take_root_wake() {
+                let outcome = future.as_mut().poll(&mut Context::from_waker(&waker));
+                if let Poll::Ready(value) = outcome {
+                    self.flush();
+                    return value;
+                }
+            }
+            if !self.step() {
+                self.idle();
+            }
+        }
+    }
+
+    /// One turn that never waits, for a caller with a loop of its own. True if it found work.
+    pub fn turn(&mut self) -> bool {
+        self.0.tasks.take_root_wake();
+        self.step()
+    }
+
+    #[inline]
+    fn step(&self) -> bool {
+        let core = &*self.0;
+        let mut worked = false;
+        core.timers.advance();
+        core.inbox.drain(|task| core.tasks.schedule(task));
+        core.run_loop.each_source(|source| worked |= source.poll());
+        worked |= core.ring.reap();
+        worked |= core.tasks.run(core.inbox.id);
+        self.flush();
+        worked || core.tasks.any_ready()
+    }
+
+    #[inline]
+    fn flush(&self) {
+        self.0.run_loop.each_source(|source| source.flush());
+        self.0.ring.submit();
+    }
+
+    /// Returns once a turn has found work.
+    fn idle(&self) {
+        let state = &self.0.run_loop;
+        let since = crate::now();
+        let mut idling = None;
+        state.each_source(|source| {
+            idling = Some(source.idling().min(idling.unwrap_or(Idling::Spin)));
+        });
+        let (mut yielded, mut counted) = (since, since);
+        loop {
+            let now = crate::now();
+            if now - since >= PATIENCE {
+                if self.sleep() {
+                    break;
+                }
+                // Counted before the turn, so that a task which reads the totals sees this sleep.
+                let woke = Instant::now();
+                state.idle.set(state.idle.get() + (woke - counted));
+                counted = woke;
+            } else if idling != Some(Idling::Spin) || now - yielded >= SPIN_STRETCH {
+                rustix::thread::sched_yield();
+                yielded = now;
+            } else {
+                std::hint::spin_loop();
+            }
+            if self.step() {
+                break;
+            }
+        }
+        state.idle.set(state.idle.get() + crate::now().saturating_duration_since(counted));
+    }
+
+    /// True if the last look before sleeping found work.
+    fn sleep(&self) -> bool {
+        let core = &*self.0;
+        core.run_loop.each_source(|source| source.arm());
+        // Arming ignores what had already arrived.
+        let worked = self.step();
+        if !worked && core.inbox.fall_asleep() {
+            let limit =
+                core.timers.next_deadline().map(|at| at.saturating_duration_since(crate::now()));
+            core.run_loop.sleeps.set(core.run_loop.sleeps.get() + 1);
+            core.ring.wait(core.inbox.doorbell(), limit);
+        }
+        core.inbox.wake_up();
+        core.run_loop.each_source(|source| source.disarm());
+        worked
+    }
+}
+
+impl Drop for Reactor {
+    fn drop(&mut self) {
+        self.0.tasks.clear();
+        self.0.ring.cancel_all();
+        self.0.caches.clear();
+        core::uninstall();
+        recycle::purge();
+    }
+}
