@@ -1,0 +1,3 @@
+//! Every test that boots a guest, in one executable to save link time. One module a topic.
+
+mod lab;

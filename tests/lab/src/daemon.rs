@@ -1,0 +1,113 @@
+//! `millrace serve`, with its files in a scratch folder.
+
+use std::env;
+use std::ops::{Deref, DerefMut};
+use std::path::{Path, PathBuf};
+
+use tempfile::TempDir;
+
+use crate::guest::is_guest;
+use crate::{Process, write};
+
+/// The program under test: `MILLRACE_BIN`, or the one that Cargo built beside this executable.
+pub fn millrace_path() -> PathBuf {
+    env::var_os("MILLRACE_BIN").map(PathBuf::from).unwrap_or_else(|| {
+        let own = env::current_exe().expect("own path");
+        own.parent().expect("the deps folder").with_file_name("millrace")
+    })
+}
+
+/// A daemon. It is also a [`Process`], for its log, `stop` and `kill`.
+pub struct Daemon {
+    process: Process,
+    folder: TempDir,
+}
+
+impl Daemon {
+    /// Starts a daemon and waits until it is ready.
+    ///
+    /// In `config`, `$DIR` stands for the scratch folder, which is on tmpfs in the guest.
+    /// `state_dir` and `rpc_socket` are set to lie there.
+    #[track_caller]
+    pub fn start(config: impl AsRef<str>) -> Self {
+        let mut daemon = Self::launch(config.as_ref());
+        daemon.wait_until_ready();
+        daemon
+    }
+
+    /// Starts a daemon that must refuse to run, and returns what it printed.
+    #[track_caller]
+    pub fn refuses(config: impl AsRef<str>) -> String {
+        let mut daemon = Self::launch(config.as_ref());
+        assert_eq!(daemon.wait().code(), Some(1));
+        daemon.log()
+    }
+
+    fn launch(config: &str) -> Self {
+        let parent = if is_guest() { "/run".into() } else { env::temp_dir() };
+        let folder = TempDir::with_prefix_in("millrace-", parent).expect("create a folder");
+        write_config(folder.path(), config);
+        Self { process: serve(folder.path()), folder }
+    }
+
+    /// Starts it again after `stop` or `kill`, with the same files and a new log.
+    #[track_caller]
+    pub fn restart(&mut self) {
+        assert!(!self.is_running(), "stop or kill the daemon first");
+        self.process = serve(self.dir());
+        self.wait_until_ready();
+    }
+
+    #[track_caller]
+    fn wait_until_ready(&mut self) {
+        self.wait_for_line("millrace is ready");
+    }
+
+    /// Replaces the configuration file, for the next start or reload.
+    pub fn write_config(&self, config: impl AsRef<str>) {
+        write_config(self.dir(), config.as_ref());
+    }
+
+    /// The scratch folder.
+    pub fn dir(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn config_path(&self) -> PathBuf {
+        self.dir().join(CONFIG)
+    }
+
+    pub fn rpc_socket(&self) -> PathBuf {
+        self.dir().join("rpc.sock")
+    }
+}
+
+const CONFIG: &str = "millrace.toml";
+
+fn write_config(folder: &Path, config: &str) {
+    let paths = "[daemon]\nstate_dir = \"$DIR/state\"\nrpc_socket = \"$DIR/rpc.sock\"";
+    let config = if config.contains("[daemon]") {
+        config.replacen("[daemon]", paths, 1)
+    } else {
+        format!("{paths}\n{config}")
+    };
+    write(folder.join(CONFIG), config.replace("$DIR", &folder.to_string_lossy()));
+}
+
+fn serve(folder: &Path) -> Process {
+    Process::spawn(format!("millrace serve --config '{}'", folder.join(CONFIG).display()))
+}
+
+impl Deref for Daemon {
+    type Target = Process;
+
+    fn deref(&self) -> &Process {
+        &self.process
+    }
+}
+
+impl DerefMut for Daemon {
+    fn deref_mut(&mut self) -> &mut Process {
+        &mut self.process
+    }
+}

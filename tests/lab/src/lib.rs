@@ -1,0 +1,22 @@
+//! Support for whole-product tests and benchmarks; docs/testing.md is the guide.
+//!
+//! Every helper panics with the cause when it fails, so a test reads as a list of steps.
+//! [`sh`], [`Process`], [`Daemon`], [`Fio`] and [`bench`] also work outside the guest.
+
+pub mod bench;
+mod daemon;
+mod fio;
+mod guest;
+mod lio;
+mod process;
+mod shell;
+mod stock_initiator;
+
+pub use daemon::{Daemon, millrace_path};
+pub use fio::{Fio, FioJob, RunningFio};
+pub use guest::{ADDRESS, ADDRESS_V6, Lab, in_guest, node_guid, out_dir, rdma_device};
+pub use lio::{Lio, LioStore};
+pub use process::Process;
+pub use rustix::process::Signal;
+pub use shell::{Outcome, read, sh, sh_fails, try_sh, wait_for, wait_until, write};
+pub use stock_initiator::{Login, Session};
