@@ -1,1 +1,57 @@
 //! Typed settings for the file, the daemon and the command line.
+//!
+//! [`ConfigFile::load`] gives a [`Config`] that is right in itself. What depends on the machine is
+//! the daemon's to check; it reports a [`Problem`], which the file turns into a line number.
+
+#![forbid(unsafe_code)]
+
+#[macro_use]
+mod text;
+
+mod bdev;
+mod daemon;
+mod file;
+mod ids;
+mod network;
+mod problem;
+mod size;
+mod srp;
+
+use serde::{Deserialize, Serialize};
+
+pub use bdev::{Backend, BdevConfig, BdevKind, BlockSize};
+pub use daemon::DaemonConfig;
+pub use file::{ConfigError, ConfigFile};
+pub use ids::{AbsolutePath, Guid, InitiatorId, Naa, Name, Serial};
+pub use network::{HostPattern, Network};
+pub use problem::{Cause, Key, Problem};
+pub use size::ByteSize;
+pub use srp::{Access, Grant, Listen, Lun, LunNumber, Luns, SrpConfig};
+pub use text::Printable;
+
+/// A whole configuration file.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    #[serde(skip_serializing_if = "is_default")]
+    pub daemon: DaemonConfig,
+    #[serde(skip_serializing_if = "is_default")]
+    pub bdev: Vec<BdevConfig>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub srp: Vec<SrpConfig>,
+}
+
+impl Config {
+    /// Checks what the types cannot: that names are unique and references lead somewhere.
+    pub fn check(&self) -> Result<(), Problem> {
+        self.daemon.check()?;
+        bdev::check(&self.bdev)?;
+        srp::check(&self.srp, &self.bdev)?;
+        Ok(())
+    }
+}
+
+/// Defaults are left out of what is written back to the file.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

@@ -1,0 +1,290 @@
+//! The `[[srp]]` tables.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::str::FromStr;
+
+use schemars::JsonSchema;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, Deserializer};
+use serde::{Deserialize, Serialize, Serializer};
+
+use crate::is_default;
+use crate::text::strip_prefix;
+use crate::{AbsolutePath, BdevConfig, Cause, Guid, HostPattern, InitiatorId, Key, Name, Problem};
+
+const DEFAULT_PORT: u16 = 5555;
+/// The last that SCSI's flat addressing can name.
+const LAST_LUN: u16 = 16383;
+const IU_SIZES: std::ops::RangeInclusive<u32> = 128..=66560;
+/// srp_daemon passes no limit on from 8192 up, and ib_srp then asks for 8260.
+const IU_SIZES_THAT_LINUX_OVERRUNS: std::ops::Range<u32> = 8192..8260;
+
+/// One target.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SrpConfig {
+    pub name: Name,
+    /// `id_ext` and `ioc_guid`; made once and stored if left out.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub guid: Option<Guid>,
+    pub listen: Vec<Listen>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub luns: Luns,
+    /// The hosts that get `luns`. By default, nobody.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub allow: Vec<HostPattern>,
+    /// The largest IU that a host may send.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub max_it_iu_size: Option<u32>,
+    /// Hosts that get other LUNs, or may only read.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub access: Vec<Access>,
+}
+
+/// Admits some hosts on terms of their own.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Access {
+    pub allow: Vec<HostPattern>,
+    /// In place of the target's.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub luns: Option<Luns>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub read_only: bool,
+}
+
+pub type Luns = BTreeMap<LunNumber, Lun>;
+
+/// What one host gets.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Grant<'a> {
+    pub luns: &'a Luns,
+    /// Whatever each LUN says.
+    pub read_only: bool,
+}
+
+impl SrpConfig {
+    pub fn key(index: usize) -> Key {
+        Key::new("srp").index(index)
+    }
+
+    /// What the entry that names this host most closely gives it. A host with no `address` came
+    /// through a `shm:` socket, whose mode has already admitted it.
+    pub fn grant(&self, address: Option<IpAddr>, id: InitiatorId) -> Option<Grant<'_>> {
+        let general = Grant { luns: &self.luns, read_only: false };
+        let own_terms = self.access.iter().map(|access| {
+            let luns = access.luns.as_ref().unwrap_or(&self.luns);
+            (&access.allow, Grant { luns, read_only: access.read_only })
+        });
+        let matches = own_terms.chain([(&self.allow, general)]).flat_map(|(allow, grant)| {
+            allow.iter().filter_map(move |host| Some((host.specificity(address, Some(id))?, grant)))
+        });
+        let closest = matches.max_by_key(|&(rank, _)| rank).map(|(_, grant)| grant);
+        closest.or(address.is_none().then_some(general))
+    }
+
+    /// Every LUN that any host may get.
+    pub fn all_luns(&self) -> impl Iterator<Item = &Lun> {
+        self.luns.values().chain(self.access.iter().flat_map(|it| &it.luns).flat_map(Luns::values))
+    }
+
+    fn check(&self, key: &Key, bdevs: &HashSet<&Name>) -> Result<(), Problem> {
+        if self.listen.is_empty() {
+            let message =
+                "the target would listen nowhere; add an address, such as \"192.0.2.1:5555\"";
+            return Err(key.field("listen").problem(message));
+        }
+        if let Some(size) = self.max_it_iu_size {
+            check_iu_size(size).map_err(|why| key.field("max_it_iu_size").problem(why))?;
+        }
+        let own_terms = self.access.iter().enumerate().map(|(index, access)| {
+            (key.field("access").index(index), &access.allow, access.luns.as_ref())
+        });
+        let mut hosts = HashSet::new();
+        for (key, allow, luns) in
+            [(key.clone(), &self.allow, Some(&self.luns))].into_iter().chain(own_terms)
+        {
+            if let Some((index, host)) = allow.iter().enumerate().find(|(_, it)| !hosts.insert(*it))
+            {
+                let message = format!("{host} is allowed twice in target {}; keep one", self.name);
+                return Err(key
+                    .field("allow")
+                    .index(index)
+                    .problem(message)
+                    .because(Cause::Duplicate));
+            }
+            let mut mapped = HashSet::new();
+            for (number, Lun { bdev, .. }) in luns.into_iter().flatten() {
+                let problem = |message| key.field("luns").field(number).problem(message);
+                if !bdevs.contains(bdev) {
+                    let message = format!("no bdev is named {bdev}; add one, or correct the name");
+                    return Err(problem(message).because(Cause::Missing));
+                }
+                if !mapped.insert(bdev) {
+                    let message = format!("{bdev} has two LUN numbers for one host; keep one");
+                    return Err(problem(message).because(Cause::Duplicate));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn check_iu_size(size: u32) -> Result<(), String> {
+    if !IU_SIZES.contains(&size) {
+        return Err(format!(
+            "{size} is out of range; use {} to {}",
+            IU_SIZES.start(),
+            IU_SIZES.end()
+        ));
+    }
+    if IU_SIZES_THAT_LINUX_OVERRUNS.contains(&size) {
+        return Err(format!(
+            "Linux hosts overrun a limit of {size}; use under 8192, or 8260 or more"
+        ));
+    }
+    Ok(())
+}
+
+pub(crate) fn check(targets: &[SrpConfig], bdevs: &[BdevConfig]) -> Result<(), Problem> {
+    let bdevs = bdevs.iter().map(|bdev| &bdev.name).collect();
+    let (mut names, mut guids, mut listeners) = (HashSet::new(), HashSet::new(), HashSet::new());
+    for (index, target) in targets.iter().enumerate() {
+        let key = SrpConfig::key(index);
+        let taken = |key: Key, what: &dyn fmt::Display| {
+            let message = format!("{what} is used twice; give each target its own");
+            Err(key.problem(message).because(Cause::Duplicate))
+        };
+        target.check(&key, &bdevs)?;
+        if !names.insert(&target.name) {
+            return taken(key.field("name"), &target.name);
+        }
+        if let Some(guid) = target.guid.filter(|&guid| !guids.insert(guid)) {
+            return taken(key.field("guid"), &guid);
+        }
+        for (index, listen) in target.listen.iter().enumerate() {
+            if !listeners.insert(listen) {
+                return taken(key.field("listen").index(index), listen);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Where a target takes logins.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Listen {
+    /// RDMA-CM, on RoCE, iWARP or IPoIB.
+    Ip(SocketAddr),
+    /// Shared memory, set up through this socket.
+    Shm(AbsolutePath),
+    /// Native InfiniBand.
+    Ib { device: Name, port: u8 },
+}
+
+text_type!(Listen, "ADDRESS[:PORT], shm:SOCKET_PATH or ib:DEVICE/PORT.");
+
+impl FromStr for Listen {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let malformed = || {
+            format!(
+                "{text:?} is not a place to listen; write it like 192.0.2.1:5555, \
+                 [2001:db8::1]:5555, shm:/run/millrace/store.sock or ib:mlx5_0/1"
+            )
+        };
+        let text = text.trim();
+        if let Some(path) = strip_prefix(text, "shm:") {
+            return path.parse().map(Self::Shm);
+        }
+        if let Some(place) = strip_prefix(text, "ib:") {
+            let (device, port) = place.split_once('/').unwrap_or((place, "1"));
+            let port = port.parse().ok().filter(|&port| port > 0).ok_or_else(malformed)?;
+            return Ok(Self::Ib { device: device.parse().map_err(|_| malformed())?, port });
+        }
+        // Without brackets, the port of an IPv6 address would be read as its last group.
+        let address = text.parse().or_else(|_| format!("{text}:{DEFAULT_PORT}").parse());
+        address.ok().filter(|it: &SocketAddr| it.port() > 0).map(Self::Ip).ok_or_else(malformed)
+    }
+}
+
+impl fmt::Display for Listen {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ip(address) => address.fmt(f),
+            Self::Shm(path) => write!(f, "shm:{path}"),
+            Self::Ib { device, port } => write!(f, "ib:{device}/{port}"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct LunNumber(u16);
+
+text_type!(LunNumber, "0 to 16383.");
+
+impl FromStr for LunNumber {
+    type Err = String;
+
+    /// `1` and `01` would be two keys for one LUN, so only the first is read.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let number = text.parse().ok().filter(|&n: &u16| n <= LAST_LUN && n.to_string() == text);
+        number.map(Self).ok_or_else(|| {
+            format!("{text:?} is not a LUN number; use 0 to {LAST_LUN}, with no leading zero")
+        })
+    }
+}
+
+impl From<LunNumber> for u16 {
+    fn from(number: LunNumber) -> u16 {
+        number.0
+    }
+}
+
+impl fmt::Display for LunNumber {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A bdev's name, or `{ bdev = NAME, read_only = true }`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(remote = "Self", deny_unknown_fields)]
+pub struct Lun {
+    pub bdev: Name,
+    #[serde(default)]
+    pub read_only: bool,
+}
+
+impl Serialize for Lun {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        if self.read_only { Lun::serialize(self, output) } else { self.bdev.serialize(output) }
+    }
+}
+
+impl<'de> Deserialize<'de> for Lun {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_any(LunVisitor)
+    }
+}
+
+struct LunVisitor;
+
+impl<'de> de::Visitor<'de> for LunVisitor {
+    type Value = Lun;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a bdev's name, or { bdev = \"NAME\", read_only = true }")
+    }
+
+    fn visit_str<E: de::Error>(self, name: &str) -> Result<Lun, E> {
+        Ok(Lun { bdev: name.parse().map_err(E::custom)?, read_only: false })
+    }
+
+    fn visit_map<M: de::MapAccess<'de>>(self, table: M) -> Result<Lun, M::Error> {
+        Lun::deserialize(MapAccessDeserializer::new(table))
+    }
+}
