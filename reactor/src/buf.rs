@@ -117,12 +117,12 @@ pub struct Buf {
 impl Buf {
     /// The whole of `region`, for this thread. It allocates: keep the result, and slice it.
     pub fn from_region(region: Arc<Region>) -> Self {
-        Self::whole(Backing { region, fixed: None })
+        Self::whole(Backing { region, fixed: None }, None)
     }
 
-    pub(crate) fn whole(backing: Backing) -> Self {
+    pub(crate) fn whole(backing: Backing, pinned: Option<Pinned>) -> Self {
         let len = backing.region.len();
-        Slab::new(backing, len, None, None).take(len).expect("a new slab has a free buffer")
+        Slab::new(backing, len, None, pinned).take(len).expect("a new slab has a free buffer")
     }
 
     #[inline]

@@ -170,11 +170,15 @@ impl BufferCache {
         Ok(())
     }
 
-    /// A region of its own, outside the classes, registered like them. The caller accounts for it
-    /// with [`Pinned::reserve`].
-    pub async fn dedicated(&self, len: usize) -> io::Result<Buf> {
-        let (backing, key) = self.make(len).await?;
-        let buf = Buf::whole(backing);
+    /// A region of its own, outside the classes, made by `provision` and counted with this cache.
+    pub async fn dedicated(
+        &self,
+        len: usize,
+        provision: Option<Arc<dyn Provision>>,
+    ) -> io::Result<Buf> {
+        let pinned = Pinned::reserve(len)?;
+        let (backing, key) = self.make(len, provision).await?;
+        let buf = Buf::whole(backing, Some(pinned));
         key.into_iter().for_each(|(domain, key)| buf.set_key(domain, Some(key)));
         Ok(buf)
     }
@@ -222,23 +226,27 @@ impl BufferCache {
                 some => some,
             },
         };
-        let (backing, key) = self.make(len).await?;
+        let (backing, key) = self.make(len, self.provision.clone()).await?;
         let slab = Slab::new(backing, stride(index), Some(class.stock.clone()), pinned);
         key.into_iter().for_each(|(domain, key)| slab.set_key(domain, Some(key)));
         class.slabs.borrow_mut().push(slab);
         Ok(true)
     }
 
-    async fn make(&self, len: usize) -> io::Result<(Backing, Option<(DomainId, MemoryKey)>)> {
+    async fn make(
+        &self,
+        len: usize,
+        provision: Option<Arc<dyn Provision>>,
+    ) -> io::Result<(Backing, Option<(DomainId, MemoryKey)>)> {
         self.registrations.set(self.registrations.get() + 1);
-        let (provision, table) = (self.provision.clone(), core::with(|core| core.ring.fixed()));
+        let table = core::with(|core| core.ring.fixed());
         let job = move || {
             let (region, key) = match provision {
                 Some(provision) => {
                     let (region, key) = provision.region(len)?;
                     (region, Some((provision.domain(), key)))
                 }
-                None => (Arc::new(Region::shareable(len)?), None),
+                None => (Arc::new(Region::pool(len)?), None),
             };
             Ok((Backing { fixed: table.register(&region), region }, key))
         };

@@ -30,7 +30,8 @@ impl DomainId {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct MemoryKey {
     pub local: u32,
-    pub remote: u32,
+    /// Present if peers may use the whole region.
+    pub remote: Option<u32>,
     /// The fabric's own handle on the registration, valid while the region lives.
     pub handle: usize,
 }
@@ -56,24 +57,28 @@ unsafe impl Send for Region {}
 unsafe impl Sync for Region {}
 
 impl Region {
-    /// Memory that can be passed to another process: a memfd sealed against resizing, on huge
-    /// pages if `len` suits and there are some.
+    /// Memory for a pool: on huge pages if `len` suits and there are some.
+    pub fn pool(len: usize) -> io::Result<Self> {
+        let huge =
+            len.is_multiple_of(HUGE_PAGE_LEN).then(|| Self::sealed(len, MemfdFlags::HUGETLB));
+        let mut region = huge.and_then(Result::ok).map_or_else(|| Self::shareable(len), Ok)?;
+        region.memfd = None;
+        Ok(region)
+    }
+
+    /// Memory that another process can map with [`Self::from_peer`].
     pub fn shareable(len: usize) -> io::Result<Self> {
-        let with = |flags| {
-            let flags = flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-            let memfd = fs::memfd_create("millrace-pool", flags)?;
-            fs::ftruncate(&memfd, len as u64)?;
-            fs::fcntl_add_seals(&memfd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-            let mut region = Self::map(memfd.as_fd(), len, MapFlags::POPULATE)?;
-            region.memfd = Some(memfd);
-            Ok(region)
-        };
-        if len.is_multiple_of(HUGE_PAGE_LEN)
-            && let Ok(region) = with(MemfdFlags::HUGETLB)
-        {
-            return Ok(region);
-        }
-        with(MemfdFlags::empty())
+        Self::sealed(len, MemfdFlags::empty())
+    }
+
+    fn sealed(len: usize, flags: MemfdFlags) -> io::Result<Self> {
+        let flags = flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let memfd = fs::memfd_create("millrace-pool", flags)?;
+        fs::ftruncate(&memfd, len as u64)?;
+        fs::fcntl_add_seals(&memfd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let mut region = Self::map(memfd.as_fd(), len, MapFlags::POPULATE)?;
+        region.memfd = Some(memfd);
+        Ok(region)
     }
 
     /// Maps a memfd that another process made, if no access to it can fault: it must be sealed

@@ -37,8 +37,8 @@ pub trait Source {
     /// Sends off what this turn's tasks have queued.
     fn flush(&self) {}
 
-    /// Arranges for the next event to end the poller's sleep, by way of a descriptor that one of
-    /// its tasks awaits. The source is polled once more before the poller sleeps.
+    /// Arranges for the next event to end the poller's sleep, by way of [`crate::ring::alarm`]
+    /// or a task's wait on a descriptor. The source is polled once more before the poller sleeps.
     fn arm(&self);
 
     /// The poller is awake again, and needs no wake-ups.

@@ -1,1 +1,26 @@
 //! A verbs-shaped fabric interface, with RDMA and shared memory behind it.
+//!
+//! A [`Listener`] yields [`Incoming`] connections and [`Route::resolve`] starts outgoing ones;
+//! both work on any executor. Moved to a poller, they become a [`Connection`], which batches work
+//! requests, keeps lent buffers until their completion, and tears itself down in a safe order.
+
+mod address;
+mod census;
+mod connection;
+mod establish;
+mod fabric;
+mod limits;
+mod mkey_cache;
+mod shm;
+mod verbs;
+
+pub use address::{
+    Destination, Endpoint, Gid, LinkKind, LocalPort, Path, Peer, ib_service_id, ib_service_port,
+};
+pub use census::{Census, census};
+pub use connection::{Closed, Connection, Exposure, Message, SMALL_MESSAGE_LEN, Ticket, Traffic};
+pub use establish::{DialError, Incoming, Listener, Route};
+pub use fabric::{Access, RemoteSegment};
+pub use limits::{DeviceFacts, Limits, MemoryModel, QueueShape};
+pub use mkey_cache::{WindowStats, window_stats};
+pub use verbs::{PortInfo, ports};

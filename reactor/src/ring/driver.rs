@@ -126,6 +126,7 @@ impl Driver {
             match completion.user_data() {
                 IGNORED => {}
                 DOORBELL => self.doorbell_watched.set(io_uring::cqueue::more(completion.flags())),
+                _ if io_uring::cqueue::more(completion.flags()) => {}
                 data => self.complete(slot_of(data), completion.result()),
             }
         }

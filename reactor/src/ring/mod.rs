@@ -131,6 +131,17 @@ pub async fn readable(fd: impl AsFd) -> io::Result<()> {
     poll(fd.as_fd(), libc::POLLIN).await
 }
 
+/// Ends the poller's sleep whenever `fd` gets new data, for as long as it is awaited.
+pub async fn alarm(fd: impl AsFd) -> io::Error {
+    loop {
+        let poll = opcode::PollAdd::new(raw(fd.as_fd()), libc::POLLIN as u32).multi(true);
+        // SAFETY: a poll points to no memory.
+        if let Err(error) = unsafe { submit(poll.build(), None) }.await {
+            return error;
+        }
+    }
+}
+
 pub async fn writable(fd: impl AsFd) -> io::Result<()> {
     poll(fd.as_fd(), libc::POLLOUT).await
 }

@@ -1,0 +1,86 @@
+//! Opening a buffer to the peer for the length of one request.
+
+use millrace_reactor::Buf;
+
+use super::send::span;
+use super::{Closed, Connection, Ticket, len32};
+use crate::fabric::Work;
+use crate::limits::MemoryModel;
+use crate::mkey_cache::Window;
+use crate::{Access, RemoteSegment};
+
+/// A buffer that the peer can reach. It stays with the connection until revoked or torn down.
+pub(super) struct Open {
+    pub window: Option<Window>,
+    _buf: Buf,
+}
+
+/// The peer's right to a buffer, until [`Connection::revoke`].
+#[must_use = "the buffer is held until this is revoked"]
+pub struct Exposure {
+    pub segment: RemoteSegment,
+    slot: usize,
+}
+
+impl Connection {
+    /// Whether [`Self::expose`] can take `buf`, as it can those of [`Self::buffers`].
+    #[inline]
+    pub fn can_expose(&self, buf: &Buf) -> bool {
+        self.0.cache.key(buf).is_some_and(|key| match self.0.cache.model {
+            MemoryModel::Windows => key.handle != 0,
+            MemoryModel::OwnExposed => key.remote.is_some(),
+            MemoryModel::Closed | MemoryModel::OwnSinks => false,
+        })
+    }
+
+    /// Lets the peer use `buf` from the next message on. With memory windows it can reach nothing
+    /// else; without, it can reach this connection's own pool.
+    #[inline]
+    pub async fn expose(&self, buf: &Buf, access: Access) -> Result<Exposure, Closed> {
+        let shared = &*self.0;
+        shared.check_open()?;
+        let registered = shared.cache.key(buf).expect("a buffer that can be exposed");
+        let (key, window) = match registered.remote {
+            Some(key) => (key, None),
+            None => {
+                let window = self.bind(buf, registered.handle, access).await?;
+                (window.key, Some(window))
+            }
+        };
+        let slot = shared.exposed.borrow_mut().insert(Open { window, _buf: buf.clone() });
+        let segment = RemoteSegment { address: buf.as_ptr() as u64, key, len: len32(buf.len()) };
+        Ok(Exposure { segment, slot })
+    }
+
+    async fn bind(&self, buf: &Buf, registration: usize, access: Access) -> Result<Window, Closed> {
+        let shared = &*self.0;
+        let mut window = shared.cache.take_window().await.map_err(|error| shared.fail(error))?;
+        if let Err(closed) = shared.room().await {
+            shared.cache.return_window(window);
+            return Err(closed);
+        }
+        let local = span(buf, window.advance_key());
+        let _ =
+            shared.push(Work::Bind { window: window.handle, registration, local, access }, None);
+        Ok(window)
+    }
+
+    /// Returns once the key no longer works, which on a failed connection is after its teardown.
+    #[inline]
+    pub async fn revoke(&self, exposure: Exposure) {
+        let shared = &*self.0;
+        if shared.cache.model == MemoryModel::Windows {
+            let invalidation = shared.room().await.map_or(Ticket(u64::MAX), |()| {
+                shared.sends.borrow_mut().wants_signal = true;
+                shared.push(Work::Invalidate { key: exposure.segment.key }, None)
+            });
+            if self.completed(invalidation).await.is_err() {
+                return;
+            }
+        }
+        let open = shared.exposed.borrow_mut().try_remove(exposure.slot);
+        if let Some(window) = open.and_then(|open| open.window) {
+            shared.cache.return_window(window);
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! The receive queue.
+
+use std::io;
+
+use millrace_reactor::Buf;
+
+use super::{Closed, Connection, Shared};
+use crate::fabric::{Outcome, ReceiveRequest, Span};
+
+/// A message, in the receive buffer where it arrived. Dropping it posts the buffer again, ahead of
+/// this turn's sends: drop it before granting the credit for it.
+pub struct Message {
+    connection: Connection,
+    index: u32,
+    len: u32,
+}
+
+impl Message {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len as usize
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Copies as much of the message as fits into `bytes`, and returns that part.
+    #[inline]
+    pub fn copy_start<'a>(&self, bytes: &'a mut [u8]) -> &'a [u8] {
+        let (shared, len) = (&self.connection.0, self.len().min(bytes.len()));
+        shared.memory.read(shared.receive_offset(self.index), &mut bytes[..len]);
+        &bytes[..len]
+    }
+
+    /// The message in place. The next one overwrites it once this `Message` is dropped.
+    #[inline]
+    pub fn payload(&self) -> Buf {
+        let shared = &self.connection.0;
+        let start = shared.receive_offset(self.index);
+        shared.memory.slice(start..start + self.len())
+    }
+}
+
+impl Drop for Message {
+    #[inline]
+    fn drop(&mut self) {
+        self.connection.0.queue_receive(self.index);
+    }
+}
+
+impl Connection {
+    /// The next message. Cancelling the wait loses none.
+    #[inline]
+    pub async fn receive(&self) -> Result<Message, Closed> {
+        self.0.arrival.until(|| self.try_receive().transpose()).await
+    }
+
+    #[inline]
+    pub fn try_receive(&self) -> Result<Option<Message>, Closed> {
+        self.0.check_open()?;
+        let next = self.0.arrived.borrow_mut().pop_front();
+        Ok(next.map(|(index, len)| Message { connection: self.clone(), index, len }))
+    }
+}
+
+impl Shared {
+    #[inline]
+    fn receive_offset(&self, index: u32) -> usize {
+        self.layout.first_receive + index as usize * self.layout.stride
+    }
+
+    #[inline]
+    pub(super) fn queue_receive(&self, index: u32) {
+        let start = self.memory.as_ptr().wrapping_add(self.receive_offset(index));
+        let into = Span { start, len: self.message_len, key: self.memory_key };
+        self.reposts.borrow_mut().push(ReceiveRequest { id: self.address.receive_id(index), into });
+        self.post_this_turn();
+    }
+
+    pub(super) fn post_receives(&self) -> io::Result<()> {
+        let mut reposts = self.reposts.borrow_mut();
+        if reposts.is_empty() {
+            return Ok(());
+        }
+        self.receives_posted.set(self.receives_posted.get() + reposts.len());
+        // SAFETY: the requests point into `memory`, which outlives the queue pair.
+        let posted = unsafe { self.queue_pair.post_receives(&reposts) };
+        reposts.clear();
+        posted
+    }
+
+    #[inline]
+    pub(super) fn receive_completed(&self, index: u32, outcome: Outcome) {
+        self.receives_posted.set(self.receives_posted.get() - 1);
+        self.traffic.borrow_mut().completions += 1;
+        match outcome {
+            Ok(len) => {
+                self.arrived.borrow_mut().push_back((index, len.min(self.message_len)));
+                self.arrival.wake_all();
+            }
+            Err(fault) => self.note_fault(fault),
+        }
+    }
+}

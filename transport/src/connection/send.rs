@@ -1,0 +1,199 @@
+//! SEND, RDMA WRITE and RDMA READ.
+
+use std::future::poll_fn;
+use std::io;
+use std::task::Poll;
+
+use millrace_reactor::Buf;
+
+use super::{Closed, Connection, Phase, Shared, len32};
+use crate::RemoteSegment;
+use crate::fabric::{Outcome, Span, Work};
+
+/// The longest `head` of a send.
+pub const SMALL_MESSAGE_LEN: usize = 256;
+
+/// Names a request whose end can be awaited with [`Connection::completed`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[must_use]
+pub struct Ticket(pub(super) u64);
+
+impl Connection {
+    /// Queues a message of at most [`SMALL_MESSAGE_LEN`] bytes.
+    #[inline]
+    pub async fn send(&self, message: &[u8]) -> Result<(), Closed> {
+        self.0.room().await?;
+        self.0.push_send(message, Span::EMPTY, None, None);
+        Ok(())
+    }
+
+    /// Queues one message: a copy of `head`, at most [`SMALL_MESSAGE_LEN`] bytes, then `body`.
+    /// `invalidate` is a key of the peer's that it revokes on arrival.
+    pub async fn send_with(
+        &self,
+        head: &[u8],
+        body: Option<Buf>,
+        invalidate: Option<u32>,
+    ) -> Result<(), Closed> {
+        let (span, body) = match body {
+            Some(body) => self.keyed(body).await.map(|(span, body)| (span, Some(body)))?,
+            None => (Span::EMPTY, None),
+        };
+        self.0.room().await?;
+        self.0.push_send(head, span, body, invalidate);
+        Ok(())
+    }
+
+    /// Queues a write of `buf`, which may be any buffer, to the start of `to`. A later send
+    /// arrives after it.
+    #[inline]
+    pub async fn write(&self, buf: Buf, to: RemoteSegment) -> Result<(), Closed> {
+        assert!(buf.len() <= to.len as usize);
+        let (local, buf) = self.keyed(buf).await?;
+        self.0.room().await?;
+        let _ = self.0.push(Work::Write { local, address: to.address, key: to.key }, Some(buf));
+        Ok(())
+    }
+
+    /// Queues a read from the start of `from` into `buf`, which is (part of) one from
+    /// [`Self::buffer`]. Reads end in order, so only the last of several need be awaited.
+    pub async fn read(&self, buf: Buf, from: RemoteSegment) -> Result<Ticket, Closed> {
+        assert!(buf.len() <= from.len as usize);
+        if self.path().limits.reads_issued == 0 {
+            return Err(self.0.fail("the peer allows no RDMA READ"));
+        }
+        let key = self.0.cache.local_key(&buf).expect("a buffer of this connection");
+        self.0.room().await?;
+        let work = Work::Read { local: span(&buf, key), address: from.address, key: from.key };
+        let ticket = self.0.push(work, Some(buf));
+        self.0.sends.borrow_mut().signal_last();
+        Ok(ticket)
+    }
+
+    /// Waits for a request to end. On failure that is when the fabric has let go of all memory.
+    pub async fn completed(&self, ticket: Ticket) -> Result<(), Closed> {
+        poll_fn(|context| {
+            let mut sends = self.0.sends.borrow_mut();
+            if sends.succeeded >= ticket.0 {
+                return Poll::Ready(Ok(()));
+            } else if self.0.phase.get() == Phase::Ended {
+                return Poll::Ready(Err(Closed));
+            }
+            sends.wait_for(ticket.0, context.waker());
+            Poll::Pending
+        })
+        .await
+    }
+
+    /// Waits until everything queued so far has ended, one way or the other.
+    pub async fn settled(&self) {
+        let (queued, succeeded) = {
+            let sends = self.0.sends.borrow();
+            (sends.queued, sends.succeeded)
+        };
+        if queued > succeeded {
+            // On failure no request has this number, so the wait lasts until the teardown is done.
+            let ticket = self.0.room().await.map_or(Ticket(u64::MAX), |()| self.0.mark());
+            let _ = self.completed(ticket).await;
+        }
+    }
+
+    /// Has the fabric check that the peer is there; if it is not, the connection closes.
+    pub fn probe(&self) {
+        if self.0.check_open().is_ok() && self.0.sends.borrow().has_room() {
+            let _ = self.0.mark();
+        }
+    }
+
+    /// `buf` with its key, or a copy of it in memory that has one.
+    #[inline]
+    async fn keyed(&self, buf: Buf) -> Result<(Span, Buf), Closed> {
+        if let Some(key) = self.0.cache.local_key(&buf) {
+            return Ok((span(&buf, key), buf));
+        }
+        self.0.traffic.borrow_mut().copies += 1;
+        let copy = self.buffer(buf.len()).await?;
+        copy.copy_from(&buf);
+        let key = self.0.cache.local_key(&copy).expect("the cache's buffers have keys");
+        Ok((span(&copy, key), copy))
+    }
+}
+
+#[inline]
+pub(super) fn span(buf: &Buf, key: u32) -> Span {
+    Span { start: buf.as_ptr(), len: len32(buf.len()), key }
+}
+
+impl Shared {
+    /// Waits for a free slot, which the caller must fill before it next awaits.
+    #[inline]
+    pub(super) fn room(&self) -> impl Future<Output = Result<(), Closed>> {
+        self.room.until(|| match self.check_open() {
+            Ok(()) if !self.sends.borrow().has_room() => {
+                self.traffic.borrow_mut().waits_for_send_queue += 1;
+                None
+            }
+            state => Some(state),
+        })
+    }
+
+    #[inline]
+    pub(super) fn push(&self, work: Work, buf: Option<Buf>) -> Ticket {
+        let mut sends = self.sends.borrow_mut();
+        let id = self.address.send_id(sends.queued + 1);
+        sends.push(id, work, buf);
+        self.post_this_turn();
+        Ticket(sends.queued)
+    }
+
+    #[inline]
+    fn push_send(&self, head: &[u8], body: Span, buf: Option<Buf>, invalidate: Option<u32>) {
+        assert!(head.len() <= SMALL_MESSAGE_LEN);
+        // Each slot of the queue has its own place, since a NIC may read it until completion.
+        let offset = self.sends.borrow().next_slot * SMALL_MESSAGE_LEN;
+        self.memory.write(offset, head);
+        let start = self.memory.as_ptr().wrapping_add(offset);
+        let head = Span { start, len: len32(head.len()), key: self.memory_key };
+        let _ = self.push(Work::Send { head, body, invalidate }, buf);
+    }
+
+    /// Queues a signalled request that moves nothing: a write of no bytes needs no key.
+    pub(super) fn mark(&self) -> Ticket {
+        let ticket = self.push(Work::Write { local: Span::EMPTY, address: 0, key: 0 }, None);
+        self.sends.borrow_mut().signal_last();
+        ticket
+    }
+
+    pub(super) fn post_sends(&self) -> io::Result<()> {
+        let mut sends = self.sends.borrow_mut();
+        if sends.batch.is_empty() {
+            return Ok(());
+        }
+        sends.seal();
+        let mut traffic = self.traffic.borrow_mut();
+        traffic.doorbells += 1;
+        traffic.work_requests += sends.batch.len() as u64;
+        // SAFETY: the requests point into `memory`, lent buffers and exposed ones, all of which are
+        // kept until their completion or until the queue pair is destroyed.
+        let posted = unsafe { self.queue_pair.post_sends(&sends.batch) };
+        sends.batch.clear();
+        posted
+    }
+
+    #[inline]
+    pub(super) fn send_completed(&self, request: u32, outcome: Outcome) {
+        self.traffic.borrow_mut().completions += 1;
+        let mut sends = self.sends.borrow_mut();
+        let number = sends.number_of(request);
+        match outcome {
+            Ok(_) => {
+                sends.succeed(number);
+                self.room.wake_all();
+            }
+            Err(fault) => {
+                sends.reaped = number.min(sends.posted);
+                self.note_fault(fault);
+            }
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! A connection's table of send-queue operations: what is queued, what is lent, who waits.
+
+use std::collections::VecDeque;
+use std::task::Waker;
+
+use millrace_reactor::Buf;
+
+use crate::fabric::{SendRequest, Work};
+
+/// Slots come back only with a signalled completion, so ask for one at least this often.
+const SIGNAL_EVERY: u64 = 64;
+
+/// Requests are numbered from 1, and each mark below is the number of the last one that is so.
+pub(super) struct SendQueue {
+    depth: u64,
+    pub queued: u64,
+    pub posted: u64,
+    pub signalled: u64,
+    pub succeeded: u64,
+    /// Completed, whether well or not.
+    pub reaped: u64,
+    /// The place in the queue of the next request.
+    pub next_slot: usize,
+    /// Someone needs to hear that the requests so far have ended.
+    pub wants_signal: bool,
+    pub batch: Vec<SendRequest>,
+    lent: VecDeque<(u64, Buf)>,
+    waiters: VecDeque<(u64, Waker)>,
+}
+
+impl SendQueue {
+    pub fn new(depth: usize) -> Self {
+        Self {
+            depth: depth as u64,
+            queued: 0,
+            posted: 0,
+            signalled: 0,
+            succeeded: 0,
+            reaped: 0,
+            next_slot: 0,
+            wants_signal: false,
+            batch: Vec::with_capacity(depth),
+            lent: VecDeque::with_capacity(depth),
+            waiters: VecDeque::with_capacity(depth),
+        }
+    }
+
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.queued - self.reaped < self.depth
+    }
+
+    pub fn holds_buffers(&self) -> bool {
+        !self.lent.is_empty()
+    }
+
+    /// `buf` stays here until the request has completed.
+    #[inline]
+    pub fn push(&mut self, id: u64, work: Work, buf: Option<Buf>) {
+        self.queued += 1;
+        self.next_slot =
+            if self.next_slot as u64 + 1 == self.depth { 0 } else { self.next_slot + 1 };
+        self.batch.push(SendRequest { id, signalled: false, work });
+        if let Some(buf) = buf {
+            self.wants_signal |= buf.is_pooled();
+            self.lent.push_back((self.queued, buf));
+        }
+    }
+
+    /// Asks for a completion of the request just pushed.
+    #[inline]
+    pub fn signal_last(&mut self) {
+        if let Some(last) = self.batch.last_mut() {
+            last.signalled = true;
+            self.signalled = self.queued;
+            self.wants_signal = false;
+        }
+    }
+
+    /// Makes the batch ready to post.
+    #[inline]
+    pub fn seal(&mut self) {
+        if self.wants_signal || self.queued - self.signalled >= SIGNAL_EVERY.min(self.depth / 2) {
+            self.signal_last();
+        }
+        self.posted = self.queued;
+    }
+
+    /// The full number of a request in flight, from the low bits that its completion carries.
+    #[inline]
+    pub fn number_of(&self, low_bits: u32) -> u64 {
+        self.reaped + (u64::from(low_bits).wrapping_sub(self.reaped) & u64::from(u32::MAX))
+    }
+
+    #[inline]
+    pub fn succeed(&mut self, number: u64) {
+        (self.succeeded, self.reaped) = (number, number);
+        while self.lent.pop_front_if(|(lent_by, _)| *lent_by <= number).is_some() {}
+        while let Some((_, waker)) = self.waiters.pop_front_if(|(awaited, _)| *awaited <= number) {
+            waker.wake();
+        }
+    }
+
+    #[inline]
+    pub fn wait_for(&mut self, number: u64, waker: &Waker) {
+        let at = self.waiters.partition_point(|(awaited, _)| *awaited < number);
+        let mut same = self.waiters.range(at..).take_while(|(awaited, _)| *awaited == number);
+        if !same.any(|(_, known)| known.will_wake(waker)) {
+            self.waiters.insert(at, (number, waker.clone()));
+        }
+    }
+
+    /// Wakes everybody, and gives up the lent buffers.
+    pub fn end(&mut self) -> VecDeque<(u64, Buf)> {
+        self.batch.clear();
+        self.waiters.drain(..).for_each(|(_, waker)| waker.wake());
+        std::mem::take(&mut self.lent)
+    }
+}

@@ -1,0 +1,210 @@
+//! The verbs, carried out by the CPU.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::{io, ptr};
+
+use futures_lite::future::BoxedLocal;
+use millrace_reactor::{HOUSEKEEPING, Idling, MAX_BUFFER_LEN, Region, Source, unblock, watch};
+use rustix::net::{self, SendFlags, Shutdown};
+
+use super::control::{self, Packet};
+use super::ring::{Direction, Ring};
+use crate::census::{self, Counted};
+use crate::connection::Switchboard;
+use crate::fabric::{Fault, QueuePair, ReceiveRequest, SendRequest, Span, Work};
+
+/// Far more than a poller's budget of pinned memory can hold.
+const MAX_POOLS: usize = 4096;
+/// Messages taken from one peer in one turn.
+const BATCH: usize = 16;
+
+struct Pool {
+    key: u32,
+    /// Where it lies in the peer.
+    address: u64,
+    region: Region,
+}
+
+pub(super) struct Pair {
+    socket: Arc<OwnedFd>,
+    switchboard: Switchboard,
+    takes_pools: bool,
+    live: Cell<bool>,
+    inbound: RefCell<Ring>,
+    outbound: RefCell<Ring>,
+    receives: RefCell<VecDeque<ReceiveRequest>>,
+    /// The latest signalled send that is done and not yet reported; it stands for the earlier ones.
+    sent: Cell<Option<u64>>,
+    /// Sorted by key.
+    pools: RefCell<Vec<Pool>>,
+    _counted: Counted,
+}
+
+impl Pair {
+    pub fn new(
+        socket: Arc<OwnedFd>,
+        rings: &Arc<Region>,
+        inbound: Direction,
+        receives: usize,
+    ) -> Rc<Self> {
+        let (outbound, takes_pools) = match inbound {
+            Direction::ToListener => (Direction::ToConnector, true),
+            Direction::ToConnector => (Direction::ToListener, false),
+        };
+        let pair = Rc::new(Self {
+            socket,
+            switchboard: Switchboard::of_this_poller(),
+            takes_pools,
+            live: Cell::new(true),
+            inbound: RefCell::new(Ring::new(rings.clone(), inbound)),
+            outbound: RefCell::new(Ring::new(rings.clone(), outbound)),
+            receives: RefCell::new(VecDeque::with_capacity(receives)),
+            sent: Cell::new(None),
+            pools: RefCell::default(),
+            _counted: Counted::new(&census::QUEUE_PAIRS),
+        });
+        watch(&pair);
+        pair
+    }
+
+    async fn handle(&self, packet: Packet<OwnedFd>) -> io::Result<()> {
+        let find = |key| self.pools.borrow().binary_search_by_key(&key, |pool| pool.key);
+        match packet {
+            Packet::Wake => {}
+            Packet::Map { key, address, pool, receipt } if self.takes_pools => {
+                let region =
+                    unblock(move || Region::from_peer(pool.as_fd(), MAX_BUFFER_LEN)).await?;
+                let at = find(key).err().filter(|_| self.pools.borrow().len() < MAX_POOLS);
+                let at = at.ok_or_else(|| io::Error::other("the peer offers too many pools"))?;
+                self.pools.borrow_mut().insert(at, Pool { key, address, region });
+                let _ = net::send(receipt, &[1], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+            }
+            Packet::Unmap { key } => {
+                let pool = find(key).map(|at| self.pools.borrow_mut().remove(at));
+                HOUSEKEEPING.detach(move || drop(pool));
+            }
+            _ => return Err(control::out_of_turn()),
+        }
+        Ok(())
+    }
+}
+
+/// Where `len` bytes of the peer's memory lie in this process.
+#[inline]
+fn locate(pools: &[Pool], address: u64, key: u32, len: u32) -> Result<*mut u8, &'static str> {
+    let within = || {
+        let pool = &pools[pools.binary_search_by_key(&key, |pool| pool.key).ok()?];
+        let offset = usize::try_from(address.checked_sub(pool.address)?).ok()?;
+        let fits = offset.checked_add(len as usize)? <= pool.region.len();
+        fits.then(|| pool.region.as_ptr().wrapping_add(offset))
+    };
+    within().ok_or("the peer refused access to its memory: a bad key or range")
+}
+
+/// # Safety
+/// The memory that `work` names must be valid.
+#[inline]
+unsafe fn carry_out(work: Work, ring: &mut Ring, pools: &[Pool]) -> Result<(), &'static str> {
+    let (from, to, len) = match work {
+        // SAFETY: the caller's contract.
+        Work::Send { head, body, .. } => return unsafe { ring.write(head, body) },
+        Work::Write { local: Span { len: 0, .. }, .. } => return Ok(()),
+        Work::Write { local, address, key } => {
+            (local.start, locate(pools, address, key, local.len)?, local.len)
+        }
+        Work::Read { local, address, key } => {
+            (locate(pools, address, key, local.len)?, local.start, local.len)
+        }
+        Work::Bind { .. } | Work::Invalidate { .. } => return Err("shared memory has no windows"),
+    };
+    // SAFETY: one side is the caller's promise, and `locate` checked the other, which is in a
+    // different mapping.
+    unsafe { ptr::copy_nonoverlapping(from, to, len as usize) };
+    Ok(())
+}
+
+impl QueuePair for Pair {
+    unsafe fn post_sends(&self, requests: &[SendRequest]) -> io::Result<()> {
+        let (mut ring, pools) = (self.outbound.borrow_mut(), self.pools.borrow());
+        for request in requests {
+            // SAFETY: the caller's contract.
+            unsafe { carry_out(request.work, &mut ring, &pools) }.map_err(io::Error::other)?;
+            if request.signalled {
+                self.sent.set(Some(request.id));
+            }
+        }
+        if ring.must_wake_reader() {
+            // A full socket wakes the peer as well, and a closed one is noticed by `attend`.
+            drop(control::send(&self.socket, &Packet::Wake));
+        }
+        Ok(())
+    }
+
+    unsafe fn post_receives(&self, requests: &[ReceiveRequest]) -> io::Result<()> {
+        self.receives.borrow_mut().extend(requests);
+        Ok(())
+    }
+
+    fn attend(self: Rc<Self>) -> BoxedLocal<String> {
+        Box::pin(async move {
+            loop {
+                let handled = async { self.handle(control::next(&self.socket).await?).await };
+                if let Err(error) = handled.await {
+                    return error.to_string();
+                }
+            }
+        })
+    }
+
+    fn disconnect(self: Rc<Self>) -> BoxedLocal<bool> {
+        self.live.set(false);
+        let _ = net::shutdown(&self.socket, Shutdown::Both);
+        Box::pin(async { false })
+    }
+
+    fn destroy(self: Rc<Self>) -> BoxedLocal<io::Result<()>> {
+        let pools = self.pools.take();
+        HOUSEKEEPING.detach(move || drop(pools));
+        Box::pin(async { Ok(()) })
+    }
+}
+
+impl Source for Pair {
+    fn poll(&self) -> bool {
+        if !self.live.get() {
+            return false;
+        }
+        let mut found =
+            self.sent.take().inspect(|&id| self.switchboard.complete(id, Ok(0))).is_some();
+        let (mut ring, mut receives) = (self.inbound.borrow_mut(), self.receives.borrow_mut());
+        for _ in 0..BATCH {
+            let Some(&ReceiveRequest { id, into }) = receives.front() else { break };
+            // SAFETY: a posted receive's memory is valid until it completes.
+            let Some(outcome) = unsafe { ring.read(into) }.transpose() else { break };
+            receives.pop_front();
+            found = true;
+            self.switchboard.complete(id, outcome.map_err(Fault::Failed));
+            if outcome.is_err() {
+                self.live.set(false);
+                break;
+            }
+        }
+        found
+    }
+
+    fn arm(&self) {
+        self.inbound.borrow().set_asleep(true);
+    }
+
+    fn disarm(&self) {
+        self.inbound.borrow().set_asleep(false);
+    }
+
+    fn idling(&self) -> Idling {
+        Idling::Spin
+    }
+}
