@@ -22,6 +22,22 @@ impl Geometry {
     pub fn bytes(&self) -> u64 {
         self.blocks * u64::from(self.block_len)
     }
+
+    /// Whether a disk of this shape can carry out `request`.
+    #[inline]
+    pub fn check(&self, request: &Request) -> IoResult {
+        let (offset, len) = request.range();
+        let whole_blocks = (offset | len) & u64::from(self.block_len - 1) == 0;
+        if !whole_blocks || offset.checked_add(len).is_none_or(|end| end > self.bytes()) {
+            return Err(IoError::OutOfRange);
+        }
+        match request {
+            Request::Read { .. } | Request::Flush => Ok(()),
+            _ if self.read_only => Err(IoError::ReadOnly),
+            Request::Discard { .. } if !self.can_discard => Err(IoError::Unsupported),
+            _ => Ok(()),
+        }
+    }
 }
 
 /// When a write may complete.
@@ -60,6 +76,27 @@ pub enum Request {
     },
 }
 
+impl Request {
+    /// The offset and length of the bytes that it reads or changes.
+    #[inline]
+    pub fn range(&self) -> (u64, u64) {
+        match self {
+            Self::Read { offset, buf } | Self::Write { offset, buf, .. } => {
+                (*offset, buf.len() as u64)
+            }
+            Self::Discard { offset, len } | Self::WriteZeroes { offset, len } => (*offset, *len),
+            Self::Flush => (0, 0),
+        }
+    }
+}
+
+/// A run of bytes that all take space in the store, or all do not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Extent {
+    pub end: u64,
+    pub allocated: bool,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum IoError {
     #[error("the range is not whole blocks within the disk")]
@@ -84,6 +121,16 @@ pub trait Bdev: Send + Sync {
 
     /// A channel for the calling poller. Does not block.
     fn open(self: Arc<Self>) -> Rc<dyn Channel>;
+
+    /// Whether every discarded block reads as zeroes afterwards.
+    fn discard_zeroes(&self) -> bool {
+        false
+    }
+
+    /// The extent that starts at `offset`, which is a block within the disk. May block.
+    fn extent(&self, _offset: u64) -> Extent {
+        Extent { end: self.geometry().bytes(), allocated: true }
+    }
 }
 
 pub trait Channel {

@@ -1,8 +1,18 @@
 //! Block devices behind one submit-and-complete interface.
 //!
 //! A [`Bdev`] is the shared description of a disk. Each poller that uses it opens a [`Channel`]
-//! of its own, so that I/O takes no lock.
+//! of its own, so that I/O takes no lock. Making and growing a disk can block.
 
+mod file;
 mod interface;
+mod null;
+mod ram;
+mod size;
 
-pub use interface::{Bdev, Channel, Geometry, IoError, IoResult, Pending, Request, Stability};
+pub use file::{FileBdev, FileSettings, OpenError, Problem, Store, StoreKind};
+pub use interface::{
+    Bdev, Channel, Extent, Geometry, IoError, IoResult, Pending, Request, Stability,
+};
+pub use null::NullBdev;
+pub use ram::RamBdev;
+pub use size::{SizeError, whole_blocks};
