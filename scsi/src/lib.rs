@@ -1,1 +1,31 @@
-//! SCSI logical units: a CDB in, data and sense out.
+//! SCSI logical units: a CDB in, data and sense out. Knows no transport.
+//!
+//! A [`LogicalUnit`] is a disk, shared by all pollers. A [`Nexus`] is one host's login and the
+//! units that it may see. Each of its channels is a [`Session`] on one poller, and each command
+//! a [`Task`]. [`cdb`] and [`reply`] serve an initiator.
+
+#![forbid(unsafe_code)]
+
+pub mod cdb;
+mod commands;
+mod context;
+mod lun;
+mod nexus;
+mod quiesce;
+pub mod reply;
+mod sense;
+mod session;
+mod state;
+mod station;
+mod task;
+mod transfer;
+mod unit;
+mod wire;
+
+pub use lun::{Access, Lun, LunMap};
+pub use nexus::{Nexus, NexusId};
+pub use sense::{Code, Field, Sense, SenseData, SenseKey, Status};
+pub use session::{Link, Session, TaskFunction, TaskResponse};
+pub use task::{Ending, Outcome, Task, TaskAttribute};
+pub use transfer::{Disconnected, Transfer};
+pub use unit::{Identity, LogicalUnit, Paused, UnitSettings};

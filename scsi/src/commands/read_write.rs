@@ -1,0 +1,106 @@
+//! READ and WRITE. They take no lock and allocate nothing.
+
+use millrace_bdev::{Request, Stability};
+
+use super::Cdb;
+use crate::quiesce::Span;
+use crate::state::View;
+use crate::task::{Done, Seat, Stop};
+use crate::transfer::CHUNK_LEN;
+use crate::wire::{be16, be32, be64};
+use crate::{Code, Sense, Transfer};
+
+pub const MAX_TRANSFER_BYTES: u64 = 1 << 30;
+
+/// The first block and the number of blocks, which lie alike in all CDBs of one length.
+#[inline]
+pub fn blocks(cdb: &Cdb) -> (u64, u32) {
+    match cdb[0] >> 5 {
+        0 => ((be32(cdb, 0) & 0x1f_ffff).into(), if cdb[4] == 0 { 256 } else { cdb[4].into() }),
+        4 => (be64(cdb, 2), be32(cdb, 10)),
+        5 => (be32(cdb, 2).into(), be32(cdb, 6)),
+        _ => (be32(cdb, 2).into(), be16(cdb, 7).into()),
+    }
+}
+
+/// Points at the field that [`blocks`] takes the number from.
+#[cold]
+pub fn bad_count(cdb: &Cdb) -> Sense {
+    Sense::bad_cdb([4, 7, 7, 7, 10, 6, 7, 7][usize::from(cdb[0] >> 5)])
+}
+
+/// The bytes of `count` blocks from `lba`, if they are all on the disk.
+#[inline]
+pub fn locate(lba: u64, count: u32, view: &View) -> Result<Span, Sense> {
+    match lba.checked_add(count.into()) {
+        Some(end) if end <= view.blocks => {
+            Ok(Span { start: lba << view.block_shift, end: end << view.block_shift })
+        }
+        _ => Err(Sense::illegal(Code::LBA_OUT_OF_RANGE)),
+    }
+}
+
+#[inline]
+pub fn span(cdb: &Cdb, view: &View) -> Result<Span, Sense> {
+    let (lba, count) = blocks(cdb);
+    locate(lba, count, view)
+}
+
+/// The bytes to transfer, and whether the cache is to be bypassed (FUA).
+#[inline]
+pub fn decode(cdb: &Cdb, view: &View) -> Result<(Span, bool), Sense> {
+    let span = span(cdb, view)?;
+    if span.len() > MAX_TRANSFER_BYTES {
+        return Err(bad_count(cdb));
+    }
+    Ok((span, cdb[0] >> 5 != 0 && cdb[1] & 0x08 != 0))
+}
+
+/// The length of a span that [`decode`] has let through.
+#[inline]
+pub fn transfer_len(span: Span) -> usize {
+    usize::try_from(span.len()).unwrap_or(usize::MAX)
+}
+
+#[inline]
+pub fn stability(force: bool, view: &View) -> Stability {
+    if force || !view.modes.write_cache { Stability::Stable } else { Stability::Cached }
+}
+
+#[inline]
+pub async fn read(seat: &Seat, span: Span, force: bool, data: &mut impl Transfer) -> Done {
+    if force {
+        seat.flush().await?;
+    }
+    let wanted = transfer_len(span);
+    let overflow = wanted.saturating_sub(data.data_in_len());
+    for (offset, len) in (Span { end: span.end - overflow as u64, ..span }).chunks(CHUNK_LEN) {
+        seat.proceed()?;
+        let view = seat.attachment.view();
+        let in_place = if view.held { None } else { seat.station().channel.view(offset, len) };
+        let buf = match in_place {
+            Some(buf) => buf,
+            None => {
+                let buf = data.buffer(len.next_multiple_of(1 << view.block_shift)).await?;
+                let wanted = buf.slice(..len);
+                seat.submit(Request::Read { offset, buf }).await?;
+                wanted
+            }
+        };
+        data.push(buf).await?;
+    }
+    Ok(overflow)
+}
+
+#[inline]
+pub async fn write(seat: &Seat, span: Span, force: bool, data: &mut impl Transfer) -> Done {
+    if transfer_len(span) > data.data_out_len() {
+        return Err(Stop::Short(transfer_len(span) - data.data_out_len()));
+    }
+    for (offset, len) in span.chunks(CHUNK_LEN) {
+        let buf = data.fetch(len).await?;
+        let stability = stability(force, &seat.attachment.view());
+        seat.submit(Request::Write { offset, buf, stability }).await?;
+    }
+    Ok(0)
+}

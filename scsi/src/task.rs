@@ -1,0 +1,312 @@
+//! One command, from its arrival to its response.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use futures_lite::future;
+use millrace_bdev::{Pending, Request};
+
+use crate::commands::{self, Cdb, Command, Handler, read_write};
+use crate::context::{Context, Port};
+use crate::quiesce::{Hold, Span};
+use crate::state::{Needs, View};
+use crate::station::{Attachment, Entry, Fate, Station};
+use crate::{Code, Disconnected, Nexus, Sense, SenseData, Status, Transfer};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TaskAttribute {
+    Simple,
+    HeadOfQueue,
+    Ordered,
+    Aca,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Ended(Ending),
+    /// Aborted by its own host, or its channel is gone: send no response.
+    Silent,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ending {
+    pub status: Status,
+    pub sense: SenseData,
+    /// The bytes that the command wanted beyond the host's buffer, in or out.
+    pub overflow: usize,
+}
+
+/// Why a command did not end with GOOD status.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stop {
+    Check(Sense),
+    Status(Status),
+    /// The host offered this much too little data-out.
+    Short(usize),
+    Silent,
+}
+
+impl From<Sense> for Stop {
+    fn from(sense: Sense) -> Self {
+        Self::Check(sense)
+    }
+}
+
+impl From<Disconnected> for Stop {
+    fn from(_: Disconnected) -> Self {
+        Self::Silent
+    }
+}
+
+/// For a command that ends well, its data-in overflow.
+pub(crate) type Done = Result<usize, Stop>;
+
+/// A command counts as in flight until this is dropped.
+pub struct Task(Place);
+
+enum Place {
+    Unit(Seat),
+    Unmapped(Arc<Nexus>),
+}
+
+/// A command's entry at a station.
+pub(crate) struct Seat {
+    pub attachment: Rc<Attachment>,
+    key: usize,
+    attribute: TaskAttribute,
+}
+
+impl Task {
+    #[inline]
+    pub(crate) fn on(attachment: Rc<Attachment>, tag: u64, attribute: TaskAttribute) -> Self {
+        Self(Place::Unit(Seat::new(attachment, tag, attribute)))
+    }
+
+    pub(crate) fn unmapped(nexus: Arc<Nexus>) -> Self {
+        Self(Place::Unmapped(nexus))
+    }
+
+    /// Runs the command. Poll it to its end: it may have I/O in the back end.
+    #[inline]
+    pub async fn execute(&mut self, cdb: &[u8], data: &mut impl Transfer) -> Outcome {
+        let seat = match &self.0 {
+            Place::Unit(seat) => seat,
+            Place::Unmapped(nexus) => {
+                return outcome(Box::pin(commands::unmapped(nexus, cdb, Port(data))).await, false);
+            }
+        };
+        if seat.attachment.barriers.get() > 0 {
+            Box::pin(seat.await_turn()).await;
+        }
+        let done = match seat.admit(cdb) {
+            Err(stop) => Err(stop),
+            Ok((command, cdb, view)) => match command.handler {
+                Handler::Read => match read_write::decode(&cdb, &view) {
+                    Ok((span, force)) => read_write::read(seat, span, force, data).await,
+                    Err(sense) => Err(sense.into()),
+                },
+                Handler::Write => match read_write::decode(&cdb, &view) {
+                    Ok((span, force)) => read_write::write(seat, span, force, data).await,
+                    Err(sense) => Err(sense.into()),
+                },
+                Handler::Flush => match read_write::span(&cdb, &view) {
+                    Ok(_) => seat.flush().await.map(|()| 0),
+                    Err(sense) => Err(sense.into()),
+                },
+                Handler::Rare(run) => run(Context { seat, cdb, port: Port(data) }).await,
+            },
+        };
+        match done {
+            _ if seat.fate() == Fate::Silenced => Outcome::Silent,
+            Ok(overflow) => {
+                Outcome::Ended(Ending { status: Status::GOOD, sense: SenseData::NONE, overflow })
+            }
+            Err(_) => outcome(done, seat.attachment.view().modes.descriptor_sense),
+        }
+    }
+}
+
+#[cold]
+fn outcome(done: Done, descriptor_sense: bool) -> Outcome {
+    let (status, sense, overflow) = match done {
+        Ok(overflow) => (Status::GOOD, None, overflow),
+        Err(Stop::Silent) => return Outcome::Silent,
+        Err(Stop::Status(status)) => (status, None, 0),
+        Err(Stop::Check(sense)) => (Status::CHECK_CONDITION, Some(sense), 0),
+        Err(Stop::Short(lacking)) => {
+            let sense = Sense::illegal(Code::INVALID_FIELD_IN_COMMAND_IU);
+            (Status::CHECK_CONDITION, Some(sense), lacking)
+        }
+    };
+    let sense = sense.map_or(SenseData::NONE, |sense| sense.encode(descriptor_sense));
+    Outcome::Ended(Ending { status, sense, overflow })
+}
+
+impl TaskAttribute {
+    /// Whether later simple commands wait for this one.
+    #[inline]
+    fn is_barrier(self) -> bool {
+        matches!(self, Self::Ordered | Self::HeadOfQueue)
+    }
+}
+
+impl Seat {
+    #[inline]
+    pub fn new(attachment: Rc<Attachment>, tag: u64, attribute: TaskAttribute) -> Self {
+        let station = &attachment.station;
+        let key = station.commands.borrow_mut().insert(Entry {
+            owner: attachment.number,
+            serial: station.next_serial(),
+            tag,
+            attribute,
+            fate: Fate::Run,
+            in_back_end: Span::NONE,
+        });
+        if attribute.is_barrier() {
+            attachment.barriers.set(attachment.barriers.get() + 1);
+        }
+        Self { attachment, key, attribute }
+    }
+
+    #[inline]
+    pub fn station(&self) -> &Station {
+        &self.attachment.station
+    }
+
+    #[inline]
+    fn fate(&self) -> Fate {
+        self.station().commands.borrow()[self.key].fate
+    }
+
+    /// Fails if the command has been aborted.
+    #[inline]
+    pub fn proceed(&self) -> Result<(), Stop> {
+        match self.fate() {
+            Fate::Run => Ok(()),
+            Fate::Aborted => Err(Stop::Status(Status::TASK_ABORTED)),
+            Fate::Silenced => Err(Stop::Silent),
+        }
+    }
+
+    /// Waits for `event`, unless the command is aborted first.
+    pub async fn await_or_abort(&self, event: impl Future<Output = ()>) -> Result<(), Stop> {
+        future::or(self.station().changed.until(|| self.proceed().err().map(drop)), event).await;
+        self.proceed()
+    }
+
+    /// Waits for the channel's earlier commands, as the task attributes demand (SAM-5 8.9).
+    async fn await_turn(&self) {
+        let serial = self.station().commands.borrow()[self.key].serial;
+        let blocks = |earlier: &Entry| {
+            earlier.owner == self.attachment.number
+                && earlier.serial < serial
+                && match self.attribute {
+                    TaskAttribute::Ordered => true,
+                    TaskAttribute::Simple => earlier.attribute.is_barrier(),
+                    TaskAttribute::HeadOfQueue | TaskAttribute::Aca => false,
+                }
+        };
+        let _ = self.await_or_abort(self.station().until_none(blocks)).await;
+    }
+
+    #[inline]
+    fn admit(&self, bytes: &[u8]) -> Result<(&'static Command, Cdb, View), Stop> {
+        self.proceed()?;
+        if self.attribute == TaskAttribute::Aca {
+            return Err(Sense::illegal(Code::INVALID_MESSAGE).into());
+        }
+        let cdb = commands::pad(bytes);
+        let command = commands::find(&cdb);
+        let view = self.require(command.map_or(Needs::ATTENTION, |command| command.needs))?;
+        let command = command?;
+        command.check(&cdb, bytes.len())?;
+        Ok((command, cdb, view))
+    }
+
+    /// Fails, as the command then must, unless the host is granted all of `needs`.
+    #[inline]
+    pub fn require(&self, needs: Needs) -> Result<View, Stop> {
+        let view = self.attachment.view();
+        if view.grants.contains(needs) { Ok(view) } else { self.refusal(needs) }
+    }
+
+    #[cold]
+    fn refusal(&self, needs: Needs) -> Result<View, Stop> {
+        let Attachment { station, nexus, access, .. } = &*self.attachment;
+        station.unit.change(|state| state.admit(nexus.login(), *access, needs))?;
+        Ok(self.attachment.view())
+    }
+
+    /// Carries out `request` once no hold covers it.
+    #[inline]
+    pub async fn submit(&self, request: Request) -> Result<(), Stop> {
+        let (start, len) = request.range();
+        let span = Span { start, end: start + len };
+        let _hold = match self.attachment.view().held {
+            true => Box::pin(self.queue_behind_holds(span)).await?,
+            false => None,
+        };
+        self.submit_held(request)?.await
+    }
+
+    /// Takes a place in the line, rather than waiting for it to empty, so as not to starve.
+    async fn queue_behind_holds(&self, span: Span) -> Result<Option<Hold>, Stop> {
+        let unit = &self.station().unit;
+        if !unit.state().holds.cover(span) {
+            return Ok(None);
+        }
+        let hold = Hold::queue(unit, span);
+        self.await_or_abort(hold.turn()).await?;
+        Ok(Some(hold))
+    }
+
+    /// Starts `request` whatever is held: for the holder of its range.
+    #[inline]
+    pub fn submit_held(&self, request: Request) -> Result<InBackEnd<'_>, Stop> {
+        self.proceed()?;
+        let (start, len) = request.range();
+        let reading = matches!(request, Request::Read { .. });
+        let station = self.station();
+        station.commands.borrow_mut()[self.key].in_back_end = Span { start, end: start + len };
+        Ok(InBackEnd { seat: self, reading, pending: station.channel.clone().submit(request) })
+    }
+
+    #[inline]
+    pub async fn flush(&self) -> Result<(), Stop> {
+        self.submit_held(Request::Flush)?.await
+    }
+}
+
+/// A request that the back end is working on.
+pub(crate) struct InBackEnd<'a> {
+    seat: &'a Seat,
+    reading: bool,
+    pending: Pending,
+}
+
+impl Future for InBackEnd<'_> {
+    type Output = Result<(), Stop>;
+
+    #[inline]
+    fn poll(
+        mut self: std::pin::Pin<&mut Self>,
+        context: &mut std::task::Context<'_>,
+    ) -> std::task::Poll<Self::Output> {
+        let result = std::task::ready!(future::FutureExt::poll(&mut self.pending, context));
+        let station = self.seat.station();
+        station.commands.borrow_mut()[self.seat.key].in_back_end = Span::NONE;
+        station.changed.wake_all();
+        result.map_err(|error| Sense::of(error, self.reading).into()).into()
+    }
+}
+
+impl Drop for Seat {
+    #[inline]
+    fn drop(&mut self) {
+        self.station().commands.borrow_mut().remove(self.key);
+        if self.attribute.is_barrier() {
+            self.attachment.barriers.set(self.attachment.barriers.get() - 1);
+        }
+        self.station().changed.wake_all();
+    }
+}

@@ -1,0 +1,136 @@
+//! A disk as hosts see it.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::{fmt, io};
+
+use millrace_bdev::Bdev;
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::Code;
+use crate::quiesce::{Hold, Span};
+use crate::state::State;
+
+/// What hosts know a disk by. Text is cut to its field, and only printable ASCII is kept.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Identity {
+    /// An NAA 6 designator. Multipath takes disks with the same one to be the same disk.
+    pub naa: [u8; 16],
+    pub serial: String,
+    pub vendor: String,
+    pub product: String,
+}
+
+impl Identity {
+    /// The identity that 16 random bytes stand for.
+    pub fn from_random(mut naa: [u8; 16]) -> Self {
+        // The company ID is 02-00-00, which is locally administered and so no vendor's.
+        naa[..3].copy_from_slice(&[0x60, 0x20, 0x00]);
+        naa[3] &= 0x0f;
+        Self::new(naa, format!("{:032x}", u128::from_be_bytes(naa)))
+    }
+
+    pub fn new(naa: [u8; 16], serial: impl Into<String>) -> Self {
+        Self { naa, serial: serial.into(), vendor: "MILLRACE".into(), product: "Disk".into() }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct UnitSettings {
+    /// The machine went down uncleanly, so writes that were not flushed may be gone. Each host is
+    /// told once, with POWER ON OCCURRED.
+    pub lost_power: bool,
+}
+
+/// Make one for each disk, however many hosts and targets share it. Units are equal only to
+/// themselves.
+pub struct LogicalUnit {
+    bdev: Arc<dyn Bdev>,
+    identity: Identity,
+    state: Mutex<State>,
+    /// Counts the changes to `state`. It is all that a read or write looks at.
+    version: AtomicU64,
+}
+
+/// While this lives, no command reads or changes the unit's blocks: they wait.
+#[must_use = "the unit resumes when this is dropped"]
+pub struct Paused {
+    _hold: Hold,
+}
+
+impl LogicalUnit {
+    pub fn new(bdev: Arc<dyn Bdev>, identity: Identity) -> Arc<Self> {
+        let state = State::new(bdev.geometry(), false);
+        Self::assemble(bdev, identity, state)
+    }
+
+    /// May block.
+    pub fn with_settings(
+        bdev: Arc<dyn Bdev>,
+        identity: Identity,
+        settings: UnitSettings,
+    ) -> io::Result<Arc<Self>> {
+        let state = State::new(bdev.geometry(), settings.lost_power);
+        Ok(Self::assemble(bdev, identity, state))
+    }
+
+    fn assemble(bdev: Arc<dyn Bdev>, identity: Identity, state: State) -> Arc<Self> {
+        Arc::new(Self { bdev, identity, state: Mutex::new(state), version: AtomicU64::new(0) })
+    }
+
+    pub fn bdev(&self) -> &Arc<dyn Bdev> {
+        &self.bdev
+    }
+
+    pub fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    /// Takes up the disk's present size, and tells the hosts if that is news.
+    pub fn refresh(&self) {
+        let geometry = self.bdev.geometry();
+        self.change(|state| {
+            if std::mem::replace(&mut state.geometry, geometry).blocks != geometry.blocks {
+                state.alert(Code::CAPACITY_CHANGED, None);
+            }
+        });
+    }
+
+    /// Holds new I/O and waits for what has reached the disk. Works from any thread or executor.
+    pub async fn pause(self: &Arc<Self>) -> Paused {
+        let hold = Hold::queue(self, Span::ALL);
+        hold.quiesce().await;
+        Paused { _hold: hold }
+    }
+
+    #[inline]
+    pub(crate) fn version(&self) -> u64 {
+        self.version.load(Acquire)
+    }
+
+    /// For whatever leaves every host's view as it is.
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    pub(crate) fn change<T>(&self, act: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        self.version.fetch_add(1, Release);
+        act(&mut state)
+    }
+}
+
+impl PartialEq for LogicalUnit {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
+impl Eq for LogicalUnit {}
+
+impl fmt::Debug for LogicalUnit {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "LogicalUnit({:?})", self.identity.serial)
+    }
+}

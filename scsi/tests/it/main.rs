@@ -1,0 +1,5 @@
+//! Drives logical units the way a transport does.
+
+mod basics;
+mod host;
+mod management;
