@@ -96,7 +96,8 @@ impl Login {
         info_limited!("{name}: {who} logged in at {}, on poller {poller}", who.endpoint);
         let channel = Channel::new(connection.clone(), nexus, self.terms);
         let counters = channel.serve(seat, poller).await;
-        info_limited!("{name}: {who} logged out: {}", connection.closing().await);
+        let why = connection.closing().await;
+        info_limited!("{name}: {who} logged out: {why}");
         counters
     }
 

@@ -152,7 +152,8 @@ impl CompletionQueue {
         });
         spawn(async move {
             let alarm = async {
-                tracing::error!("cannot wait for completions: {}", ring::alarm(&raw.channel).await);
+                let error = ring::alarm(&raw.channel).await;
+                tracing::error!("cannot wait for completions: {error}");
                 None
             };
             stop.or(alarm).await;
