@@ -16,6 +16,7 @@ mod network;
 mod problem;
 mod size;
 mod srp;
+mod write_back;
 
 use serde::{Deserialize, Serialize};
 
@@ -42,6 +43,11 @@ pub struct Config {
 }
 
 impl Config {
+    /// As a file, with defaults left out.
+    pub fn to_toml(&self) -> String {
+        write_back::rewrite("", &Self::default(), self).expect("every setting has a TOML form")
+    }
+
     /// Checks what the types cannot: that names are unique and references lead somewhere.
     pub fn check(&self) -> Result<(), Problem> {
         self.daemon.check()?;

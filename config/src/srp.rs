@@ -154,7 +154,7 @@ pub(crate) fn check(targets: &[SrpConfig], bdevs: &[BdevConfig]) -> Result<(), P
     for (index, target) in targets.iter().enumerate() {
         let key = SrpConfig::key(index);
         let taken = |key: Key, what: &dyn fmt::Display| {
-            let message = format!("{what} is used twice; give each target its own");
+            let message = format!("{what} is used twice; keep one");
             Err(key.problem(message).because(Cause::Duplicate))
         };
         target.check(&key, &bdevs)?;
@@ -165,7 +165,9 @@ pub(crate) fn check(targets: &[SrpConfig], bdevs: &[BdevConfig]) -> Result<(), P
             return taken(key.field("guid"), &guid);
         }
         for (index, listen) in target.listen.iter().enumerate() {
-            if !listeners.insert(listen) {
+            // Targets may share an address, but a socket's path names its target.
+            let owner = (!matches!(listen, Listen::Shm(_))).then_some(&target.name);
+            if !listeners.insert((listen, owner)) {
                 return taken(key.field("listen").index(index), listen);
             }
         }

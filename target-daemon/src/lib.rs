@@ -1,1 +1,23 @@
-//! The control plane: turns a configuration into running pollers.
+//! The control plane: turns a configuration into running pollers, and keeps them matching it.
+//!
+//! A start and a live change are the same step, `Daemon::apply`. Each part first prepares a plan,
+//! which may fail and which hosts cannot see; dropping a plan undoes it. Only when all plans are
+//! ready are they committed, which cannot fail.
+
+#![forbid(unsafe_code)]
+
+mod admission;
+mod counters;
+mod daemon;
+mod disks;
+mod durable;
+mod fingerprint;
+mod identities;
+mod logging;
+mod memlock;
+mod portals;
+mod serve;
+mod state_dir;
+mod targets;
+
+pub use serve::{ServeError, serve};

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 
 use crate::guest::is_guest;
-use crate::{Process, write};
+use crate::{Process, Signal, write};
 
 /// The program under test: `MILLRACE_BIN`, or the one that Cargo built beside this executable.
 pub fn millrace_path() -> PathBuf {
@@ -68,6 +68,19 @@ impl Daemon {
         write_config(self.dir(), config.as_ref());
     }
 
+    /// Asks for the counters with SIGUSR1.
+    #[track_caller]
+    pub fn counters(&mut self) -> Counters {
+        Counters(self.signal_and_wait_for_line(Signal::USR1, "counters:"))
+    }
+
+    /// The counters that it logged when it stopped.
+    #[track_caller]
+    pub fn counters_at_exit(&self) -> Counters {
+        let log = self.log();
+        Counters(log.lines().rfind(|line| line.contains("counters:")).expect("counters").into())
+    }
+
     /// The scratch folder.
     pub fn dir(&self) -> &Path {
         self.folder.path()
@@ -79,6 +92,26 @@ impl Daemon {
 
     pub fn rpc_socket(&self) -> PathBuf {
         self.dir().join("rpc.sock")
+    }
+}
+
+/// A daemon's line of `name=value` pairs.
+#[derive(Debug)]
+pub struct Counters(String);
+
+impl Counters {
+    /// A counter's value for each poller, or its only one.
+    #[track_caller]
+    pub fn each(&self, name: &str) -> impl Iterator<Item = u64> {
+        assert!(self.0.contains(&format!(" {name}=")), "no counter {name} in {self:?}");
+        let pairs = self.0.split([' ', ';']).filter_map(|pair| pair.split_once('='));
+        pairs.filter(move |pair| pair.0 == name).map(|pair| pair.1.parse().expect("a count"))
+    }
+
+    /// Summed over the pollers.
+    #[track_caller]
+    pub fn get(&self, name: &str) -> u64 {
+        self.each(name).sum()
     }
 }
 

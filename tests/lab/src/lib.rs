@@ -12,7 +12,7 @@ mod process;
 mod shell;
 mod stock_initiator;
 
-pub use daemon::{Daemon, millrace_path};
+pub use daemon::{Counters, Daemon, millrace_path};
 pub use fio::{Fio, FioJob, RunningFio};
 pub use guest::{ADDRESS, ADDRESS_V6, Lab, in_guest, node_guid, out_dir, rdma_device};
 pub use lio::{Lio, LioStore};

@@ -1,0 +1,81 @@
+//! Who may log in to a target, and what each gets.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use millrace_config::{InitiatorId, Name, SrpConfig};
+use millrace_scsi::{Access, LogicalUnit, LunMap};
+use millrace_srp::target::{Admission, Applicant};
+use millrace_transport::Peer;
+use parking_lot::Mutex;
+
+use crate::disks::Disks;
+use crate::portals::endpoint;
+
+/// A target's table, with its bdevs' names resolved.
+pub struct Rules {
+    pub config: SrpConfig,
+    units: HashMap<Name, Arc<LogicalUnit>>,
+}
+
+impl Rules {
+    pub fn new(config: &SrpConfig, disks: &Disks) -> Arc<Self> {
+        let unit = |name: &Name| Some((name.clone(), disks.get(name)?.unit.clone()));
+        let units = config.all_luns().filter_map(|lun| unit(&lun.bdev)).collect();
+        Arc::new(Self { config: config.clone(), units })
+    }
+
+    /// The error is for the log, and gives the line that would admit the host.
+    pub fn luns_for(&self, applicant: &Applicant) -> Result<LunMap, String> {
+        let target = &self.config.name;
+        if !self.config.listen.iter().any(|listen| endpoint(listen) == applicant.endpoint) {
+            return Err(format!("target {target} no longer listens on {}", applicant.endpoint));
+        }
+        let (address, id) = (address_of(&applicant.peer), InitiatorId(applicant.initiator_id.0));
+        let grant = self.config.grant(address, id).ok_or_else(|| {
+            let host = address.map_or_else(|| id.to_string(), |address| address.to_string());
+            format!("it is not allowed; to admit it to target {target}, add allow = [\"{host}\"]")
+        })?;
+        let luns = grant.luns.iter().map(|(&number, lun)| {
+            let access =
+                if grant.read_only || lun.read_only { Access::ReadOnly } else { Access::ReadWrite };
+            (number.into(), self.units[&lun.bdev].clone(), access)
+        });
+        Ok(luns.collect())
+    }
+}
+
+/// What `allow` is matched against; `None` for a process on this machine.
+pub fn address_of(peer: &Peer) -> Option<IpAddr> {
+    match *peer {
+        Peer::Rdma { gid, address } => {
+            let gid = gid.unwrap_or(std::net::Ipv6Addr::UNSPECIFIED);
+            Some(address.unwrap_or(gid.into()).to_canonical())
+        }
+        Peer::Local { .. } => None,
+    }
+}
+
+/// The rules in force.
+pub struct Gate(Mutex<Arc<Rules>>);
+
+impl Gate {
+    pub fn new(rules: Arc<Rules>) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(rules)))
+    }
+
+    pub fn rules(&self) -> Arc<Rules> {
+        self.0.lock().clone()
+    }
+
+    pub fn replace(&self, rules: Arc<Rules>) {
+        *self.0.lock() = rules;
+    }
+}
+
+impl Admission for Gate {
+    fn admit(&self, applicant: &Applicant) -> Result<LunMap, String> {
+        self.rules().luns_for(applicant)
+    }
+}

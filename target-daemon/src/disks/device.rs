@@ -1,0 +1,98 @@
+//! Each kind of back end: how it is checked, opened and grown.
+
+use std::error::Error;
+use std::io;
+use std::sync::Arc;
+
+use millrace_bdev::{Bdev, FileBdev, NullBdev, RamBdev, SizeError, whole_blocks};
+use millrace_config::{Backend, BdevConfig, ByteSize, Key, Problem};
+
+use super::file::{self, Undo};
+use crate::identities::Identities;
+
+#[derive(Clone)]
+pub enum Device {
+    File(Arc<FileBdev>),
+    Ram(Arc<RamBdev>),
+    Null(Arc<NullBdev>),
+}
+
+impl Device {
+    /// Whether [`Self::open`] can be expected to work. Changes nothing.
+    pub(super) fn check(
+        config: &BdevConfig,
+        key: &Key,
+        identities: &Identities,
+    ) -> Result<(), Problem> {
+        match config.backend(key)? {
+            Backend::File { path, .. } => file::check(config, path, key, identities),
+            Backend::Ram { size } => RamBdev::check(size.0, block_len(config))
+                .map_err(|it| key.field("size").problem(it)),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn open(config: &BdevConfig, key: &Key, undo: &mut Undo) -> Result<Self, Problem> {
+        let bad_size = |error| key.field("size").problem(error);
+        Ok(match config.backend(key)? {
+            Backend::File { path, .. } => Self::File(file::open(config, path, key, undo)?),
+            Backend::Ram { size } => {
+                Self::Ram(RamBdev::new(size.0, block_len(config)).map_err(bad_size)?.into())
+            }
+            Backend::Null { size } => {
+                Self::Null(NullBdev::new(size.0, block_len(config)).map_err(bad_size)?.into())
+            }
+        })
+    }
+
+    pub(super) fn bdev(&self) -> Arc<dyn Bdev> {
+        match self.clone() {
+            Self::File(disk) => disk,
+            Self::Ram(disk) => disk,
+            Self::Null(disk) => disk,
+        }
+    }
+
+    pub(super) fn check_growth(&self, size: ByteSize, key: &Key) -> Result<(), Problem> {
+        let geometry = self.bdev().geometry();
+        let checked = match (size.0.checked_sub(geometry.bytes()), self) {
+            (None, _) => Err(SizeError::Shrink { present: geometry.bytes(), wanted: size.0 }),
+            (Some(more @ 1..), Self::Ram(_)) => RamBdev::check(more, geometry.block_len),
+            _ => whole_blocks(size.0, geometry.block_len).map(drop),
+        };
+        checked.map_err(|error| key.problem(error))
+    }
+
+    /// Does the part of growing that can fail. Hosts see nothing until [`Self::grow`].
+    pub(super) fn reserve(
+        &self,
+        size: ByteSize,
+        key: &Key,
+        undo: &mut Undo,
+    ) -> Result<(), Problem> {
+        match self {
+            Self::File(disk) => file::lengthen(disk, size, &key.field("size"), undo),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn grow(&self, size: Option<ByteSize>) -> Result<(), Box<dyn Error>> {
+        match (self, size) {
+            (Self::File(disk), _) => Ok(disk.rescan()?),
+            (Self::Ram(disk), Some(size)) => Ok(disk.grow(size.0)?),
+            (Self::Null(disk), Some(size)) => Ok(disk.grow(size.0)?),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn flush(&self) -> io::Result<()> {
+        match self {
+            Self::File(disk) if !disk.geometry().read_only => disk.file().sync_data(),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn block_len(config: &BdevConfig) -> u32 {
+    config.block_size.unwrap_or_default().into()
+}

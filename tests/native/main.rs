@@ -1,0 +1,3 @@
+//! Whole-product tests that need no guest, in one executable to save link time.
+
+mod start;
