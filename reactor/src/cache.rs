@@ -183,6 +183,11 @@ impl BufferCache {
         Ok(buf)
     }
 
+    /// A region of its own, of any length, that is registered like this cache's buffers.
+    pub async fn arena(&self, len: usize) -> io::Result<Buf> {
+        self.dedicated(len, self.provision.clone()).await
+    }
+
     #[inline]
     fn pop(self: &Rc<Self>, len: usize) -> Option<Buf> {
         let index = class_of(len);

@@ -1,0 +1,74 @@
+//! The disk behind a host device, as one poller uses it.
+
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use millrace_bdev::{Bdev, Channel, IoError, Request, Stability};
+use millrace_reactor::{Buf, BufferCache, MAX_BUFFER_LEN, PAGE_LEN, Region, unblock};
+use rustix::io::Errno;
+
+use crate::split;
+
+/// The longest read or write that the kernel is asked to send.
+pub const MAX_IO_LEN: u32 = 1 << 20;
+
+pub struct Disk {
+    channel: Rc<dyn Channel>,
+    plain: Rc<BufferCache>,
+}
+
+impl Disk {
+    /// Makes a buffer of every size now, so that write-back can always go on without new memory.
+    pub async fn open(bdev: Arc<dyn Bdev>) -> io::Result<Self> {
+        super::become_io_flusher();
+        let disk = Self { channel: bdev.open(), plain: BufferCache::plain()? };
+        for shift in PAGE_LEN.ilog2()..=MAX_IO_LEN.ilog2() {
+            disk.cache().warm(1 << shift, 1).await?;
+        }
+        Ok(disk)
+    }
+
+    fn cache(&self) -> Rc<BufferCache> {
+        self.channel.buffers().unwrap_or_else(|| self.plain.clone())
+    }
+
+    pub async fn buffer(&self, len: usize) -> Result<Buf, Errno> {
+        let buf = match len {
+            ..=MAX_BUFFER_LEN => self.cache().take(len).await,
+            _ => unblock(move || Region::private(len)).await.map(Arc::new).map(Buf::from_region),
+        };
+        buf.map_err(|_| Errno::IO)
+    }
+
+    pub async fn read(&self, offset: u64, len: usize) -> Result<Buf, Errno> {
+        if let Some(buf) = self.channel.view(offset, len) {
+            return Ok(buf);
+        }
+        let buf = self.buffer(len).await?;
+        self.run(Request::Read { offset, buf: buf.clone() }).await.map(|()| buf)
+    }
+
+    pub async fn write(&self, offset: u64, buf: Buf, force: bool) -> Result<(), Errno> {
+        let stability = if force { Stability::Stable } else { Stability::Cached };
+        self.run(Request::Write { offset, buf, stability }).await
+    }
+
+    pub async fn zero(&self, offset: u64, len: u64, force: bool) -> Result<(), Errno> {
+        self.run(Request::WriteZeroes { offset, len }).await?;
+        if force { self.run(Request::Flush).await } else { Ok(()) }
+    }
+
+    pub async fn run(&self, request: Request) -> Result<(), Errno> {
+        split::submit(&self.channel, request).await.map_err(errno)
+    }
+}
+
+/// What Linux calls the failure of a block request.
+pub fn errno(error: IoError) -> Errno {
+    match error {
+        IoError::NoSpace => Errno::NOSPC,
+        IoError::Unsupported => Errno::OPNOTSUPP,
+        IoError::OutOfRange | IoError::ReadOnly | IoError::Failed | IoError::Offline => Errno::IO,
+    }
+}
