@@ -122,6 +122,12 @@ pub trait Bdev: Send + Sync {
     /// A channel for the calling poller. Does not block.
     fn open(self: Arc<Self>) -> Rc<dyn Channel>;
 
+    /// The piece in which the store allocates and caches. Smaller writes may cost more, and
+    /// smaller discards free nothing.
+    fn granule_len(&self) -> u32 {
+        self.geometry().physical_block_len
+    }
+
     /// Whether every discarded block reads as zeroes afterwards.
     fn discard_zeroes(&self) -> bool {
         false

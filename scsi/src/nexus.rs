@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use crate::quiesce::Order;
+use crate::reservations::Path;
 use crate::{Access, Code, LogicalUnit, LunMap};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -16,6 +17,12 @@ pub struct NexusId {
     pub target: [u8; 16],
     /// The relative target port, from 1.
     pub port: u16,
+}
+
+impl NexusId {
+    pub(crate) fn path(&self) -> Path {
+        Path { initiator: self.initiator, port: self.port }
+    }
 }
 
 /// Tells a login from an earlier one with the same [`NexusId`].
@@ -112,6 +119,10 @@ impl Nexus {
     #[inline]
     pub(crate) fn login(&self) -> Login {
         self.login
+    }
+
+    pub(crate) fn path(&self) -> Path {
+        self.id.path()
     }
 
     /// The map cannot change during `act`, so a later change finds whatever `act` sets up.

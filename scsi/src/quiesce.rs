@@ -16,6 +16,7 @@ use futures_channel::oneshot;
 
 use crate::LogicalUnit;
 use crate::nexus::Login;
+use crate::reservations::Path;
 
 /// A range of bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,7 +68,9 @@ pub(crate) enum Order {
     /// Back-end I/O within the span has ended.
     Range(Span),
     /// These hosts' commands are aborted, with TASK ABORTED, and have left the back end.
-    Fence(Vec<Login>),
+    Fence(Vec<Path>),
+    /// The same for every host but this one.
+    FenceOthers(Login),
     /// The same for one host's commands at one LUN, which no longer leads to this unit.
     Unmap(Login, u16),
     /// The host's commands have ended in their own way, and so have their transfers.

@@ -73,6 +73,7 @@ pub struct Code(pub u16);
 
 named!(Code {
     NO_ADDITIONAL_SENSE = 0x0000,
+    OPERATION_IN_PROGRESS = 0x0016,
     BECOMING_READY = 0x0401,
     START_REQUIRED = 0x0402,
     PORT_IN_TRANSITION = 0x040a,
@@ -118,7 +119,7 @@ named!(Code {
     INTERNAL_TARGET_FAILURE = 0x4400,
     INVALID_MESSAGE = 0x4900,
     INSUFFICIENT_REGISTRATION_RESOURCES = 0x5504,
-    SET_PORT_GROUPS_FAILED = 0x670a,
+
 });
 
 impl Code {
@@ -182,8 +183,13 @@ impl Sense {
         Self::illegal(Code::INVALID_FIELD_IN_CDB).at(true, byte, None)
     }
 
-    pub(crate) fn bad_cdb_bit(byte: usize, bit: u8) -> Self {
-        Self::illegal(Code::INVALID_FIELD_IN_CDB).at(true, byte, Some(bit))
+    pub(crate) const fn bad_cdb_bit(byte: u16, bit: u8) -> Self {
+        let field = Some(Field { in_cdb: true, byte, bit: Some(bit) });
+        Self { field, ..Self::illegal(Code::INVALID_FIELD_IN_CDB) }
+    }
+
+    pub(crate) fn bad_parameter_bit(byte: usize, bit: u8) -> Self {
+        Self::illegal(Code::INVALID_FIELD_IN_PARAMETER_LIST).at(false, byte, Some(bit))
     }
 
     pub(crate) fn bad_parameter(byte: usize) -> Self {

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use crate::quiesce::Order;
+use crate::state::State;
 use crate::station::{Attachment, Fate};
 use crate::{Lun, Nexus, Task, TaskAttribute};
 
@@ -97,11 +98,8 @@ impl Session {
         };
         let mut drains = Vec::new();
         if let (TaskFunction::LogicalUnitReset, Some(unit)) = (function, &unit) {
-            let others = unit.change(|state| {
-                state.reset();
-                state.hosts.keys().copied().filter(|other| *other != login).collect()
-            });
-            drains.push(unit.drain(&Order::Fence(others)));
+            unit.change(State::reset);
+            drains.push(unit.drain(&Order::FenceOthers(login)));
         }
         drains.extend(unit.iter().chain(&nexus.former_units(lun)).map(|unit| unit.drain(&own)));
         for drained in drains {

@@ -166,7 +166,10 @@ impl Station {
                 return self.until_none(|it| it.in_back_end.overlaps(*span)).await;
             }
             Order::Fence(hosts) => {
-                (self.attached(|it| hosts.contains(&it.nexus.login())), Fate::Aborted)
+                (self.attached(|it| hosts.contains(&it.nexus.path())), Fate::Aborted)
+            }
+            Order::FenceOthers(host) => {
+                (self.attached(|it| it.nexus.login() != *host), Fate::Aborted)
             }
             Order::Unmap(host, lun) => {
                 (self.attached(|it| it.nexus.login() == *host && it.lun == *lun), Fate::Aborted)

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use futures_lite::future;
-use millrace_bdev::{Pending, Request};
+use millrace_bdev::{IoError, Pending, Request, Stability};
 
 use crate::commands::{self, Cdb, Command, Handler, read_write};
 use crate::context::{Context, Port};
@@ -168,6 +168,16 @@ impl Seat {
         Self { attachment, key, attribute }
     }
 
+    /// A seat for the same command at another of the session's LUNs.
+    pub fn beside(&self, lun: u16) -> Option<Self> {
+        let tag = self.station().commands.borrow()[self.key].tag;
+        Some(Self::new(
+            self.attachment.desk.upgrade()?.attachment(lun)?,
+            tag,
+            TaskAttribute::Simple,
+        ))
+    }
+
     #[inline]
     pub fn station(&self) -> &Station {
         &self.attachment.station
@@ -239,13 +249,19 @@ impl Seat {
 
     /// Carries out `request` once no hold covers it.
     #[inline]
-    pub async fn submit(&self, request: Request) -> Result<(), Stop> {
+    pub async fn submit(&self, mut request: Request) -> Result<(), Stop> {
         let (start, len) = request.range();
         let span = Span { start, end: start + len };
-        let _hold = match self.attachment.view().held {
-            true => Box::pin(self.queue_behind_holds(span)).await?,
-            false => None,
-        };
+        let mut _hold = None;
+        if self.attachment.view().held {
+            _hold = Box::pin(self.queue_behind_holds(span)).await?;
+            // The holder may have turned the write cache off.
+            if let Request::Write { stability, .. } = &mut request
+                && !self.attachment.view().modes.write_cache
+            {
+                *stability = Stability::Stable;
+            }
+        }
         self.submit_held(request)?.await
     }
 
@@ -296,7 +312,18 @@ impl Future for InBackEnd<'_> {
         let station = self.seat.station();
         station.commands.borrow_mut()[self.seat.key].in_back_end = Span::NONE;
         station.changed.wake_all();
-        result.map_err(|error| Sense::of(error, self.reading).into()).into()
+        result.map_err(|error| self.failed(error)).into()
+    }
+}
+
+impl InBackEnd<'_> {
+    #[cold]
+    fn failed(&self, error: IoError) -> Stop {
+        if error == IoError::Failed {
+            let failures = &mut self.seat.station().unit.state().failures;
+            *(if self.reading { &mut failures.reads } else { &mut failures.writes }) += 1;
+        }
+        Sense::of(error, self.reading).into()
     }
 }
 

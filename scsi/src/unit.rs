@@ -8,9 +8,10 @@ use std::{fmt, io};
 use millrace_bdev::Bdev;
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::Code;
+use crate::ports::Ports;
 use crate::quiesce::{Hold, Span};
 use crate::state::State;
+use crate::{Code, Persistence, PortGroup};
 
 /// What hosts know a disk by. Text is cut to its field, and only printable ASCII is kept.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,6 +42,8 @@ pub struct UnitSettings {
     /// The machine went down uncleanly, so writes that were not flushed may be gone. Each host is
     /// told once, with POWER ON OCCURRED.
     pub lost_power: bool,
+    /// Without it, reservations last as long as the unit, and APTPL is refused.
+    pub reservations: Option<Persistence>,
 }
 
 /// Make one for each disk, however many hosts and targets share it. Units are equal only to
@@ -51,6 +54,9 @@ pub struct LogicalUnit {
     state: Mutex<State>,
     /// Counts the changes to `state`. It is all that a read or write looks at.
     version: AtomicU64,
+    pub(crate) persistence: Option<Persistence>,
+    /// Held from working out a change of reservations until it is stored and in force.
+    pub(crate) reserving: async_lock::Mutex<()>,
 }
 
 /// While this lives, no command reads or changes the unit's blocks: they wait.
@@ -61,22 +67,27 @@ pub struct Paused {
 
 impl LogicalUnit {
     pub fn new(bdev: Arc<dyn Bdev>, identity: Identity) -> Arc<Self> {
-        let state = State::new(bdev.geometry(), false);
-        Self::assemble(bdev, identity, state)
+        Self::with_settings(bdev, identity, UnitSettings::default()).expect("nothing is loaded")
     }
 
-    /// May block.
+    /// May block. Fails if stored reservations cannot be read.
     pub fn with_settings(
         bdev: Arc<dyn Bdev>,
         identity: Identity,
         settings: UnitSettings,
     ) -> io::Result<Arc<Self>> {
-        let state = State::new(bdev.geometry(), settings.lost_power);
-        Ok(Self::assemble(bdev, identity, state))
-    }
-
-    fn assemble(bdev: Arc<dyn Bdev>, identity: Identity, state: State) -> Arc<Self> {
-        Arc::new(Self { bdev, identity, state: Mutex::new(state), version: AtomicU64::new(0) })
+        let mut state = State::new(bdev.geometry(), settings.lost_power);
+        if let Some(persistence) = &settings.reservations {
+            state.reservations = persistence.load()?;
+        }
+        Ok(Arc::new(Self {
+            bdev,
+            identity,
+            state: Mutex::new(state),
+            version: AtomicU64::new(0),
+            persistence: settings.reservations,
+            reserving: async_lock::Mutex::new(()),
+        }))
     }
 
     pub fn bdev(&self) -> &Arc<dyn Bdev> {
@@ -93,6 +104,26 @@ impl LogicalUnit {
         self.change(|state| {
             if std::mem::replace(&mut state.geometry, geometry).blocks != geometry.blocks {
                 state.alert(Code::CAPACITY_CHANGED, None);
+            }
+        });
+    }
+
+    /// Says which target ports lead to the unit, and tells the hosts of any new access state.
+    pub fn set_ports(&self, groups: Vec<PortGroup>) {
+        self.change(|state| {
+            let new = state.ports.reconfigured(groups);
+            let old = std::mem::replace(&mut state.ports, new.clone());
+            for host in state.hosts.values_mut() {
+                let group = |ports: &Ports| {
+                    let id = ports.group_of(host.id.port).map(|group| group.configured.id);
+                    ports.is_asymmetric().then_some(id)
+                };
+                if group(&old) != group(&new) {
+                    host.alert(Code::INQUIRY_DATA_CHANGED);
+                }
+                if old != new && (old.is_asymmetric() || new.is_asymmetric()) {
+                    host.alert(Code::ACCESS_STATE_CHANGED);
+                }
             }
         });
     }

@@ -39,6 +39,7 @@ pub struct FileBdev {
     /// All but the number of blocks.
     shape: Geometry,
     blocks: AtomicU64,
+    granule_len: u32,
     /// The alignment that memory needs, if I/O bypasses the page cache.
     direct: Option<usize>,
     syncs: channel::Syncs,
@@ -101,29 +102,35 @@ impl FileBdev {
         let Store { kind, bytes } = Store::of(&file)?;
         let usable = bytes - bytes.checked_rem(block_len.into()).unwrap_or(0);
         size::whole_blocks(size.unwrap_or(usable), block_len)?;
-        let (physical, can_discard) = match kind {
-            StoreKind::File { .. } => (
+        let (device, granule, can_discard) = match kind {
+            StoreKind::File { device, .. } => (
+                device,
                 file.metadata()?.blksize().min(4096),
                 !read_only && rustix::fs::fallocate(&file, PUNCH_HOLE, bytes, 1).is_ok(),
             ),
-            StoreKind::Device { number } => (
-                store::device_attribute(number, "queue/physical_block_size").unwrap_or(0),
-                store::device_attribute(number, "queue/discard_max_bytes").unwrap_or(0) > 0,
-            ),
+            StoreKind::Device { number } => {
+                let discards = store::device_attribute(number, "queue/discard_max_bytes");
+                (number, 0, discards.unwrap_or(0) > 0)
+            }
         };
-        let physical = u32::try_from(physical).ok().filter(|len| len.is_power_of_two());
+        let at_least = |least: u32, len: u64| {
+            u32::try_from(len).ok().filter(|len| len.is_power_of_two()).unwrap_or(0).max(least)
+        };
+        let sector = store::device_attribute(device, "queue/physical_block_size").unwrap_or(0);
+        let physical_block_len = at_least(block_len, sector);
         let disk = Self {
             path: path.into(),
             kind,
             shape: Geometry {
                 block_len,
-                physical_block_len: physical.unwrap_or(0).max(block_len),
+                physical_block_len,
                 blocks: 0,
                 read_only,
                 write_cache: !read_only,
                 can_discard: can_discard && !read_only,
             },
             blocks: (usable / u64::from(block_len)).into(),
+            granule_len: at_least(physical_block_len, granule),
             direct: store::go_direct(&file, block_len),
             syncs: channel::Syncs::default(),
             file,
@@ -187,6 +194,10 @@ impl Bdev for FileBdev {
 
     fn open(self: Arc<Self>) -> Rc<dyn Channel> {
         Rc::new(channel::FileChannel::new(self))
+    }
+
+    fn granule_len(&self) -> u32 {
+        self.granule_len
     }
 
     fn discard_zeroes(&self) -> bool {

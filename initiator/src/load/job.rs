@@ -176,7 +176,7 @@ impl Job {
                 match (succeeded, reading, stamp) {
                     (true, true, _) => self.check(&buf, offset, stamp),
                     (true, false, Some(stamp)) => {
-                        drop(self.ledger.borrow_mut().stamps.insert(offset, stamp))
+                        self.ledger.borrow_mut().stamps.insert(offset, stamp);
                     }
                     _ => {}
                 }

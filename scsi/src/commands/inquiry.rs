@@ -1,5 +1,6 @@
 //! INQUIRY and the vital product data pages (SPC-4 6.6 and 7.8, SBC-3 6.6).
 
+use super::compare::max_compare_blocks;
 use super::provisioning::{MAX_UNMAP_BYTES, MAX_UNMAP_DESCRIPTORS, MAX_WRITE_SAME_BYTES};
 use super::read_write::MAX_TRANSFER_BYTES;
 use crate::context::Context;
@@ -53,7 +54,12 @@ pub fn standard(identity: &Identity) -> Vec<u8> {
 
 pub async fn inquiry(mut context: Context<'_>) -> Done {
     let data = match (context.bit(1, 0), context.cdb[2]) {
-        (false, 0) => standard(context.unit().identity()),
+        (false, 0) => {
+            let mut data = standard(context.unit().identity());
+            // Third-party copy, and both implicit and explicit ALUA.
+            data[5] = 0x08 | flag(context.unit().state().ports.is_asymmetric(), 0x30);
+            data
+        }
         (false, _) => return Err(Sense::bad_cdb(2).into()),
         (true, code) => {
             let (_, fill) = PAGES.iter().find(|page| page.0 == code).ok_or(Sense::bad_cdb(2))?;
@@ -79,6 +85,10 @@ fn identification(context: &Context<'_>, page: &mut Vec<u8>) {
     // These describe the SRP port that the command came through.
     designator(page, [0x41, 0x94], u32::from(nexus.port).to_be_bytes());
     designator(page, [0x41, 0x92], nexus.target);
+    let ports = &context.unit().state().ports;
+    if let Some(group) = ports.group_of(nexus.port).filter(|_| ports.is_asymmetric()) {
+        designator(page, [0x41, 0x95], u32::from(group.configured.id).to_be_bytes());
+    }
 }
 
 fn extended(context: &Context<'_>, page: &mut Vec<u8>) {
@@ -91,16 +101,15 @@ fn extended(context: &Context<'_>, page: &mut Vec<u8>) {
 fn block_limits(context: &Context<'_>, page: &mut Vec<u8>) {
     let geometry = context.geometry();
     let blocks = |bytes| bytes / u64::from(geometry.block_len);
-    let physical = blocks(geometry.physical_block_len.into());
+    let granule = blocks(context.unit().bdev().granule_len().into());
     page.resize(64, 0);
-    // WRITE SAME of no blocks is refused, rather than meaning the rest of the disk.
-    page[4] = 0x01;
-    put::<2>(page, 6, physical);
+    page[5] = max_compare_blocks(context);
+    put::<2>(page, 6, granule);
     put::<4>(page, 8, blocks(MAX_TRANSFER_BYTES));
     if geometry.can_discard {
         put::<4>(page, 20, blocks(MAX_UNMAP_BYTES));
         put::<4>(page, 24, MAX_UNMAP_DESCRIPTORS);
-        put::<4>(page, 28, physical);
+        put::<4>(page, 28, granule);
         page[32] = 0x80;
     }
     put::<8>(page, 36, blocks(MAX_WRITE_SAME_BYTES));

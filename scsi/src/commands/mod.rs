@@ -1,10 +1,15 @@
 //! The table of commands, which both checks and dispatches them.
 
+mod compare;
+mod copy;
 mod inquiry;
 mod mode;
+mod port_groups;
 mod provisioning;
 pub mod read_write;
 mod report;
+mod reserve;
+mod upkeep;
 
 pub use report::unmapped;
 
@@ -63,39 +68,85 @@ macro_rules! rare {
     };
 }
 
-/// Runs even while a unit attention is pending.
+// What commands need, from the tables of SPC-4 5.13.1 and 5.15.2.4, and SBC-3 4.17.
 const ALWAYS: Needs = Needs::empty();
-const STATUS: Needs = Needs::ATTENTION;
-const READ: Needs = Needs::ATTENTION;
-const FLUSH: Needs = Needs::ATTENTION;
-const WRITE: Needs = FLUSH.union(Needs::WRITABLE);
+const ANY_PORT: Needs = Needs::ATTENTION;
+const STATUS: Needs = ANY_PORT.union(Needs::AVAILABLE_PORT);
+const UNRESERVED: Needs = STATUS.union(Needs::UNRESERVED);
+const LOOK: Needs = UNRESERVED.union(Needs::READ_RIGHT);
+const RESERVE: Needs = STATUS.union(Needs::CONTROL);
+const CONFIGURE: Needs = UNRESERVED.union(Needs::WRITE_RIGHT).union(Needs::CONTROL);
+const SWITCH_PORTS: Needs = CONFIGURE.difference(Needs::AVAILABLE_PORT);
+const ACTIVE: Needs = UNRESERVED.union(Needs::ACTIVE_PORT);
+const READY: Needs = ACTIVE.union(Needs::STARTED);
+const READ: Needs = READY.union(Needs::READ_RIGHT);
+const WRITE_RIGHT: Needs = READY.union(Needs::WRITE_RIGHT);
+const WRITE: Needs = WRITE_RIGHT.union(Needs::WRITABLE);
 
 /// In order of operation code.
 #[rustfmt::skip]
 static COMMANDS: &[Command] = &[
-    command("00 00000000 00", STATUS, rare!(report::test_unit_ready)),
+    command("00 00000000 00", READY, rare!(report::test_unit_ready)),
     command("03 01 0000 ff 00", ALWAYS, rare!(report::request_sense)),
     command("08 1fffff ff 00", READ, Handler::Read),
     command("0a 1fffff ff 00", WRITE, Handler::Write),
     command("12 01 ff ffff 00", ALWAYS, rare!(inquiry::inquiry)),
-    command("1a 08 ff ff ff 00", STATUS, rare!(mode::sense)),
+    command("15 10 0000 ff 00", CONFIGURE, rare!(mode::select)),
+    command("16 00000000 00", RESERVE, rare!(reserve::reserve_or_release)),
+    command("17 00000000 00", STATUS, rare!(reserve::reserve_or_release)),
+    command("1a 08 ff ff ff 00", LOOK, rare!(mode::sense)),
+    command("1b 01 00 0f f7 00", ACTIVE, rare!(upkeep::start_stop)),
     command("25 00 ffffffff 0000 01 00", STATUS, rare!(report::read_capacity_10)),
     command("28 1a ffffffff 3f ffff 00", READ, Handler::Read),
     command("2a 1a ffffffff 3f ffff 00", WRITE, Handler::Write),
-    command("35 06 ffffffff 3f ffff 00", FLUSH, Handler::Flush),
+    command("2e 12 ffffffff 3f ffff 00", WRITE, rare!(compare::write_and_verify)),
+    command("2f 16 ffffffff 3f ffff 00", READ, rare!(compare::verify)),
+    command("34 02 ffffffff 3f ffff 00", READ, rare!(upkeep::pre_fetch)),
+    command("35 06 ffffffff 3f ffff 00", WRITE_RIGHT, Handler::Flush),
+    command("37 00 1f 00000000 ffff 00", READ, rare!(upkeep::read_defect_data)),
     command("41 08 ffffffff 3f ffff 00", WRITE, rare!(provisioning::write_same)),
     command("42 00 00000000 3f ffff 00", WRITE, rare!(provisioning::unmap)),
-    command("5a 18 ff ff 000000 ffff 00", STATUS, rare!(mode::sense)),
+    command("4d 00 ff ff 00 ffff ffff 00", STATUS, rare!(upkeep::log_sense)),
+    command("55 10 0000000000 ffff 00", CONFIGURE, rare!(mode::select)),
+    command("56 0000000000000000 00", RESERVE, rare!(reserve::reserve_or_release)),
+    command("57 0000000000000000 00", STATUS, rare!(reserve::reserve_or_release)),
+    command("5a 18 ff ff 000000 ffff 00", LOOK, rare!(mode::sense)),
+    command("5e 00 0000000000 ffff 00", STATUS, rare!(reserve::persistent_in)),
+    command("5e 01 0000000000 ffff 00", STATUS, rare!(reserve::persistent_in)),
+    command("5e 02 0000000000 ffff 00", STATUS, rare!(reserve::persistent_in)),
+    command("5e 03 0000000000 ffff 00", STATUS, rare!(reserve::persistent_in)),
+    command("5f 00 ff 0000 ffffffff 00", STATUS, rare!(reserve::persistent_out)),
+    command("5f 01 ff 0000 ffffffff 00", RESERVE, rare!(reserve::persistent_out)),
+    command("5f 02 ff 0000 ffffffff 00", STATUS, rare!(reserve::persistent_out)),
+    command("5f 03 ff 0000 ffffffff 00", RESERVE, rare!(reserve::persistent_out)),
+    command("5f 04 ff 0000 ffffffff 00", RESERVE, rare!(reserve::persistent_out)),
+    command("5f 05 ff 0000 ffffffff 00", RESERVE, rare!(reserve::persistent_out)),
+    command("5f 06 ff 0000 ffffffff 00", STATUS, rare!(reserve::persistent_out)),
+    command("5f 07 ff 0000 ffffffff 00", RESERVE, rare!(reserve::persistent_out)),
+    command("83 00 0000000000000000 ffffffff 00 00", WRITE_RIGHT, rare!(copy::extended_copy)),
+    command("84 00 ff 00000000000000 ffffffff 00 00", WRITE_RIGHT, rare!(copy::copy_status)),
+    command("84 03 ff 00000000000000 ffffffff 00 00", WRITE_RIGHT, rare!(copy::operating_parameters)),
     command("88 1a ffffffffffffffff ffffffff 3f 00", READ, Handler::Read),
+    command("89 1a ffffffffffffffff 000000 ff 3f 00", WRITE, rare!(compare::compare_and_write)),
     command("8a 1a ffffffffffffffff ffffffff 3f 00", WRITE, Handler::Write),
-    command("91 06 ffffffffffffffff ffffffff 3f 00", FLUSH, Handler::Flush),
+    command("8b 1a ffffffffffffffff ffffffff 3f 00", WRITE, rare!(compare::or_write)),
+    command("8e 12 ffffffffffffffff ffffffff 3f 00", WRITE, rare!(compare::write_and_verify)),
+    command("8f 16 ffffffffffffffff ffffffff 3f 00", READ, rare!(compare::verify)),
+    command("90 02 ffffffffffffffff ffffffff 3f 00", READ, rare!(upkeep::pre_fetch)),
+    command("91 06 ffffffffffffffff ffffffff 3f 00", WRITE_RIGHT, Handler::Flush),
     command("93 09 ffffffffffffffff ffffffff 3f 00", WRITE, rare!(provisioning::write_same)),
     command("9e 10 ffffffffffffffff ffffffff 01 00", STATUS, rare!(report::read_capacity_16)),
+    command("9e 12 ffffffffffffffff ffffffff 00 00", READ, rare!(provisioning::lba_status)),
     command("a0 00 ff 000000 ffffffff 00 00", ALWAYS, rare!(report::report_luns)),
-    command("a3 0c 87 ff ffff ffffffff 00 00", STATUS, rare!(report::supported_commands)),
-    command("a3 0d 80 000000 ffffffff 00 00", STATUS, rare!(report::supported_functions)),
+    command("a3 2a 00000000 ffffffff 00 00", ANY_PORT, rare!(port_groups::report)),
+    command("a3 0c 87 ff ffff ffffffff 00 00", LOOK, rare!(report::supported_commands)),
+    command("a3 0d 80 000000 ffffffff 00 00", LOOK, rare!(report::supported_functions)),
+    command("a4 0a 00000000 ffffffff 00 00", SWITCH_PORTS, rare!(port_groups::set)),
     command("a8 1a ffffffff ffffffff 3f 00", READ, Handler::Read),
     command("aa 1a ffffffff ffffffff 3f 00", WRITE, Handler::Write),
+    command("ae 12 ffffffff ffffffff 3f 00", WRITE, rare!(compare::write_and_verify)),
+    command("af 16 ffffffff ffffffff 3f 00", READ, rare!(compare::verify)),
+    command("b7 1f ffffffff ffffffff 00 00", READ, rare!(upkeep::read_defect_data)),
 ];
 
 /// The commands of each operation code.

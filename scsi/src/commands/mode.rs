@@ -47,6 +47,11 @@ fn page(code: u8, modes: Modes) -> Vec<u8> {
     page
 }
 
+fn changeable(context: &Context<'_>) -> Modes {
+    let write_cache = context.geometry().write_cache;
+    Modes { write_cache, write_protect: true, descriptor_sense: true }
+}
+
 fn block_descriptor(context: &Context<'_>, long: bool) -> Vec<u8> {
     let geometry = context.geometry();
     let mut descriptor = vec![0; if long { 16 } else { 8 }];
@@ -73,11 +78,7 @@ pub async fn sense(mut context: Context<'_>) -> Done {
     for code in PAGES.into_iter().filter(|known| code == ALL_PAGES || code == *known) {
         pages.extend(match control {
             0 => page(code, view.modes),
-            1 => {
-                let fixed =
-                    Modes { write_cache: false, write_protect: false, descriptor_sense: false };
-                variable_bits(code, fixed)
-            }
+            1 => variable_bits(code, changeable(&context)),
             2 => page(code, Modes::initial(&context.geometry())),
             _ => {
                 return Err(Sense::illegal(Code::SAVING_NOT_SUPPORTED).at(true, 2, Some(7)).into());
@@ -100,4 +101,92 @@ pub async fn sense(mut context: Context<'_>) -> Done {
         put::<2>(&mut data, 6, descriptor.len());
         context.port.reply(&data, be16(&cdb, 7)).await
     }
+}
+
+/// Checks a MODE SELECT parameter list, and gives the pages in it.
+fn selected_pages<'a>(context: &Context<'_>, list: &'a [u8]) -> Result<Vec<&'a [u8]>, Sense> {
+    let cut_short = Sense::illegal(Code::PARAMETER_LIST_LENGTH_ERROR);
+    let (mut at, descriptor_len, long) = match (context.cdb[0] >> 5, list) {
+        (0, [_, _, _, len, ..]) => (4, usize::from(*len), false),
+        (1.., [_, _, _, _, flags, _, _, _, ..]) => (8, be16(list, 6).into(), flags & 1 != 0),
+        _ => return Err(cut_short),
+    };
+    if descriptor_len > 0 {
+        let (ours, count_len) = (block_descriptor(context, long), if long { 8 } else { 4 });
+        let theirs = list.get(at..at + descriptor_len).ok_or(cut_short)?;
+        if theirs.len() != ours.len() {
+            return Err(Sense::bad_parameter(if at == 4 { 3 } else { 6 }));
+        }
+        // A count of zero keeps the capacity.
+        if theirs[..count_len] != ours[..count_len] && theirs[..count_len].iter().any(|it| *it != 0)
+        {
+            return Err(Sense::bad_parameter(at));
+        }
+        if theirs[count_len..] != ours[count_len..] {
+            return Err(Sense::bad_parameter(at + if long { 12 } else { 5 }));
+        }
+        at += descriptor_len;
+    }
+    let mut pages = Vec::new();
+    while at < list.len() {
+        let len = 2 + usize::from(*list.get(at + 1).ok_or(cut_short)?);
+        let code = list[at] & 0x7f;
+        if !PAGES.contains(&code) {
+            return Err(Sense::bad_parameter(at));
+        }
+        let (ours, free) =
+            (page(code, context.view().modes), variable_bits(code, changeable(context)));
+        if len != ours.len() {
+            return Err(Sense::bad_parameter(at + 1));
+        }
+        let theirs = list.get(at..at + len).ok_or(cut_short)?;
+        for byte in 2..len {
+            if let Some(bit) = ((theirs[byte] ^ ours[byte]) & !free[byte]).checked_ilog2() {
+                return Err(Sense::bad_parameter_bit(at + byte, bit.to_le_bytes()[0]));
+            }
+        }
+        pages.push(theirs);
+        at += len;
+    }
+    Ok(pages)
+}
+
+pub async fn select(mut context: Context<'_>) -> Done {
+    let cdb = context.cdb;
+    let len = if cdb[0] >> 5 == 0 { cdb[4].into() } else { be16(&cdb, 7).into() };
+    if len == 0 {
+        return Ok(0);
+    }
+    if !context.bit(1, 4) {
+        return Err(Sense::bad_cdb_bit(1, 4).into());
+    }
+    let list = context.port.receive(len).await?;
+    let pages = selected_pages(&context, &list)?;
+    let apply = |modes| {
+        pages.iter().fold(modes, |modes, page| match page[0] & ALL_PAGES {
+            CACHING => Modes { write_cache: page[2] & 0x04 != 0, ..modes },
+            CONTROL => Modes {
+                descriptor_sense: page[2] & 0x04 != 0,
+                write_protect: page[4] & 0x08 != 0,
+                ..modes
+            },
+            _ => modes,
+        })
+    };
+    // Once the cache is off or the medium protected, no write may be left unflushed.
+    let caches = |modes: Modes| modes.write_cache && !modes.write_protect;
+    let before = context.view().modes;
+    let mut _paused = None;
+    if caches(before) && !caches(apply(before)) {
+        _paused = Some(context.unit().pause().await);
+        context.seat.flush().await?;
+    }
+    context.seat.proceed()?;
+    context.unit().change(|state| {
+        let modes = apply(state.modes);
+        if std::mem::replace(&mut state.modes, modes) != modes {
+            state.alert(Code::MODE_PARAMETERS_CHANGED, Some(context.login()));
+        }
+    });
+    Ok(0)
 }

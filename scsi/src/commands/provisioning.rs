@@ -1,18 +1,19 @@
-//! UNMAP and WRITE SAME.
+//! UNMAP, WRITE SAME and GET LBA STATUS.
 
 use millrace_bdev::{Request, Stability};
-use millrace_reactor::yield_now;
+use millrace_reactor::{unblock, yield_now};
 
 use super::read_write::{bad_count, locate, span};
 use crate::context::Context;
 use crate::quiesce::Span;
 use crate::task::{Done, Seat, Stop};
-use crate::wire::{be16, be32, be64};
+use crate::wire::{be16, be32, be64, put, put_len};
 use crate::{Code, Sense};
 
 pub const MAX_UNMAP_BYTES: u64 = 1 << 30;
 pub const MAX_UNMAP_DESCRIPTORS: usize = 256;
 pub const MAX_WRITE_SAME_BYTES: u64 = 256 << 20;
+const MAX_EXTENTS: usize = 1024;
 /// Long jobs go in steps, between which other commands run and an abort takes effect.
 const CLEARING_STEP: usize = 32 << 20;
 pub const WRITING_STEP: usize = 256 << 10;
@@ -69,8 +70,13 @@ pub async fn unmap(mut context: Context<'_>) -> Done {
 
 pub async fn write_same(mut context: Context<'_>) -> Done {
     let (seat, view) = (context.seat, context.view());
-    let span = span(&context.cdb, &view)?;
-    if !(1..=MAX_WRITE_SAME_BYTES).contains(&span.len()) {
+    let mut span = span(&context.cdb, &view)?;
+    if span.len() == 0 {
+        // No blocks means all the rest.
+        locate(span.start >> view.block_shift, 1, &view)?;
+        span.end = view.blocks << view.block_shift;
+    }
+    if span.len() > MAX_WRITE_SAME_BYTES {
         return Err(bad_count(&context.cdb).into());
     }
     let (may_unmap, no_data_out) = (context.bit(1, 3), context.bit(1, 0));
@@ -95,4 +101,28 @@ pub async fn write_same(mut context: Context<'_>) -> Done {
         clear(seat, span, |offset, len| Request::WriteZeroes { offset, len }).await?;
     }
     settle(seat).await
+}
+
+pub async fn lba_status(mut context: Context<'_>) -> Done {
+    let (view, allocation_len) = (context.view(), be32(&context.cdb, 10));
+    let mut lba = be64(&context.cdb, 2);
+    locate(lba, 1, &view)?;
+    let wanted = ((allocation_len as usize).saturating_sub(8) / 16).clamp(1, MAX_EXTENTS);
+    let (bdev, is_thin) = (context.unit().bdev().clone(), context.geometry().can_discard);
+    let survey = move || {
+        let mut data = vec![0; 8];
+        while lba < view.blocks && data.len() < 8 + 16 * wanted {
+            let extent = bdev.extent(lba << view.block_shift);
+            let end = (extent.end >> view.block_shift).clamp(lba + 1, view.blocks);
+            let (blocks, mut descriptor) = ((end - lba).min(1 << 31), [0; 16]);
+            put::<8>(&mut descriptor, 0, lba);
+            put::<4>(&mut descriptor, 8, blocks);
+            descriptor[12] = (is_thin && !extent.allocated).into();
+            data.extend(descriptor);
+            lba += blocks;
+        }
+        put_len::<4>(&mut data, 0);
+        data
+    };
+    context.port.reply(&unblock(survey).await, allocation_len).await
 }

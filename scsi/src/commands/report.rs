@@ -90,7 +90,12 @@ pub async fn read_capacity_16(mut context: Context<'_>) -> Done {
 pub async fn supported_commands(mut context: Context<'_>) -> Done {
     let (cdb, with_timeouts) = (context.cdb, context.bit(2, 7));
     let can_unmap = context.geometry().can_discard;
-    let offered = |command: &&Command| can_unmap || command.usage[0] != 0x42;
+    let has_groups = context.unit().state().ports.is_asymmetric();
+    let offered = |command: &&Command| match (command.usage[0], command.action) {
+        (0x42, _) => can_unmap,
+        (0xa3 | 0xa4, Some(0x0a)) => has_groups,
+        _ => true,
+    };
     // No particular timeout is promised or recommended.
     let timeouts: &[u8] = if with_timeouts { &[0, 10, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0] } else { &[] };
     let mut data = vec![0; 4];
@@ -112,7 +117,8 @@ pub async fn supported_commands(mut context: Context<'_>) -> Done {
             let action = if option == 1 { 0 } else { be16(&cdb, 4) };
             data[1] = 0x01;
             let mut candidates = family.iter().filter(offered);
-            if let Some(command) = candidates.find(|it| action == it.action.unwrap_or(0).into()) {
+            if let Some(command) = candidates.find(|it| action == u16::from(it.action.unwrap_or(0)))
+            {
                 data[1] = flag(with_timeouts, 0x80) | 0x03;
                 data[3] = command.len;
                 data.extend(command.usage[..command.len.into()].iter().chain(timeouts));

@@ -10,10 +10,6 @@ use millrace_scsi::*;
 
 use crate::host::*;
 
-fn pattern(len: usize) -> Vec<u8> {
-    (1..=251).cycle().take(len).collect()
-}
-
 #[test]
 fn every_form_of_read_and_write_reaches_the_same_blocks() {
     for bdev in [ram() as Arc<dyn Bdev>, Slow::new()] {
@@ -128,7 +124,7 @@ fn the_store_is_flushed_and_its_failures_are_named() {
 #[test]
 fn a_loss_of_power_is_reported_once_to_each_host() {
     block_on(async {
-        let settings = UnitSettings { lost_power: true };
+        let settings = UnitSettings { lost_power: true, ..UnitSettings::default() };
         let unit = LogicalUnit::with_settings(ram(), identity(), settings).unwrap();
         for (number, expected) in [(1, Code::POWER_ON), (1, Code::NEXUS_LOSS), (2, Code::POWER_ON)]
         {

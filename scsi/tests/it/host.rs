@@ -99,12 +99,29 @@ pub type Reply = Result<Vec<u8>, Failure>;
 pub const GOOD: Reply = Ok(Vec::new());
 pub const ABORTED: Reply = Err(Failure::Status(Status::TASK_ABORTED));
 
+pub const CONFLICT: Reply = Err(Failure::Status(Status::RESERVATION_CONFLICT));
+
+pub fn pattern(len: usize) -> Vec<u8> {
+    (1..=251).cycle().take(len).collect()
+}
+
 #[track_caller]
 pub fn sense(reply: Reply) -> Sense {
     match reply {
         Err(Failure::Sense(sense)) => sense,
         other => panic!("expected sense data, not {other:?}"),
     }
+}
+
+/// The byte of the parameter list that the sense data points at.
+#[track_caller]
+pub fn bad_parameter(reply: Reply) -> u16 {
+    let Sense { code, field, .. } = sense(reply);
+    assert_eq!(
+        (code, field.map(|it| it.in_cdb)),
+        (Code::INVALID_FIELD_IN_PARAMETER_LIST, Some(false))
+    );
+    field.unwrap().byte
 }
 
 #[track_caller]

@@ -1,5 +1,8 @@
 //! Drives logical units the way a transport does.
 
+mod any_input;
 mod basics;
+mod cluster;
 mod host;
 mod management;
+mod reservations;
