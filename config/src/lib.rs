@@ -13,6 +13,7 @@ mod daemon;
 mod file;
 mod ids;
 mod network;
+mod port_group;
 mod problem;
 mod size;
 mod srp;
@@ -25,6 +26,7 @@ pub use daemon::DaemonConfig;
 pub use file::{ConfigError, ConfigFile};
 pub use ids::{AbsolutePath, Guid, InitiatorId, Naa, Name, Serial};
 pub use network::{HostPattern, Network};
+pub use port_group::{PortGroupConfig, PortState};
 pub use problem::{Cause, Key, Problem};
 pub use size::ByteSize;
 pub use srp::{Access, Grant, Listen, Lun, LunNumber, Luns, SrpConfig};
@@ -53,6 +55,7 @@ impl Config {
         self.daemon.check()?;
         bdev::check(&self.bdev)?;
         srp::check(&self.srp, &self.bdev)?;
+        port_group::check(&self.srp)?;
         Ok(())
     }
 }

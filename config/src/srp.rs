@@ -10,9 +10,9 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, Deserializer};
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::is_default;
 use crate::text::strip_prefix;
 use crate::{AbsolutePath, BdevConfig, Cause, Guid, HostPattern, InitiatorId, Key, Name, Problem};
+use crate::{PortGroupConfig, is_default};
 
 const DEFAULT_PORT: u16 = 5555;
 /// The last that SCSI's flat addressing can name.
@@ -41,6 +41,9 @@ pub struct SrpConfig {
     /// Hosts that get other LUNs, or may only read.
     #[serde(default, skip_serializing_if = "is_default")]
     pub access: Vec<Access>,
+    /// With any, the target's disks report ALUA.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub port_group: Vec<PortGroupConfig>,
 }
 
 /// Admits some hosts on terms of their own.

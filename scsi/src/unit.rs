@@ -42,7 +42,7 @@ pub struct UnitSettings {
     /// The machine went down uncleanly, so writes that were not flushed may be gone. Each host is
     /// told once, with POWER ON OCCURRED.
     pub lost_power: bool,
-    /// Without it, reservations last as long as the unit, and APTPL is refused.
+    /// Without it, reservations last as long as the unit, which suits a disk that does too.
     pub reservations: Option<Persistence>,
 }
 

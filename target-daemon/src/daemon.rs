@@ -52,7 +52,7 @@ impl Daemon {
         self.disks.check(config, &identities)?;
 
         let disks = self.disks.prepare(config, &mut identities)?;
-        let targets = self
+        let mut targets = self
             .targets
             .prepare(config, listeners, &disks.disks, &mut identities, &self.pollers)
             .await?;
@@ -62,6 +62,7 @@ impl Daemon {
 
         self.identities = identities;
         self.disks.commit(disks);
+        std::mem::take(&mut targets.groups).commit(&self.disks);
         self.targets.commit(targets).await;
         Ok(())
     }

@@ -32,6 +32,8 @@ pub struct Identities {
     unflushed_boot: Option<String>,
     #[serde(skip)]
     lost_power: bool,
+    #[serde(skip)]
+    state_dir: PathBuf,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -54,6 +56,7 @@ impl Identities {
     pub fn load(state: &StateDir) -> Result<Self, Problem> {
         let path = path_in(state);
         let mut own = Self::read(&path).map_err(|error| state_dir::problem(&path, &error))?;
+        own.state_dir = state.path().into();
         own.lost_power = own.unflushed_boot.as_ref().is_some_and(|boot| *boot != this_boot());
         Ok(own)
     }
@@ -61,6 +64,10 @@ impl Identities {
     /// Whether the machine went down with writes that hosts had not flushed.
     pub fn lost_power(&self) -> bool {
         self.lost_power
+    }
+
+    pub fn state_dir(&self) -> &Path {
+        &self.state_dir
     }
 
     pub fn set_flushed(&mut self, flushed: bool) {
@@ -130,7 +137,7 @@ impl Identities {
     }
 }
 
-fn this_boot() -> String {
+pub fn this_boot() -> String {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
 }
 

@@ -14,6 +14,7 @@ use crate::admission::{Gate, Rules};
 use crate::disks::Disks;
 use crate::identities::Identities;
 use crate::logging::announce;
+use crate::port_groups::PortGroups;
 use crate::portals::{Offers, RunningPortal, destinations, endpoint};
 use crate::state_dir::create_socket_dir;
 
@@ -44,6 +45,7 @@ pub struct TargetPlan {
     targets: Vec<(RunningTarget, Arc<Rules>)>,
     listeners: NewListeners,
     offers: HashMap<Listen, Offers>,
+    pub groups: PortGroups,
 }
 
 impl Targets {
@@ -76,7 +78,12 @@ impl Targets {
         identities: &mut Identities,
         pollers: &Pollers,
     ) -> Result<TargetPlan, Problem> {
-        let mut plan = TargetPlan { targets: Vec::new(), listeners, offers: HashMap::new() };
+        let mut plan = TargetPlan {
+            targets: Vec::new(),
+            listeners,
+            offers: HashMap::new(),
+            groups: PortGroups::default(),
+        };
         let mut guids = HashSet::new();
         for (index, config) in config.srp.iter().enumerate() {
             let (key, rules) = (SrpConfig::key(index), Rules::new(config, disks));
@@ -100,6 +107,7 @@ impl Targets {
                         "65,535 listeners have been used; clear \"ports\" in identities.json",
                     )
                 })?;
+                plan.groups.add(config, listen, port);
                 plan.offers.entry(listen.clone()).or_default().push((running.target.clone(), port));
             }
             plan.targets.push((running, rules));
@@ -108,7 +116,7 @@ impl Targets {
     }
 
     pub async fn commit(&mut self, plan: TargetPlan) {
-        let TargetPlan { targets, listeners: NewListeners(mut listeners), offers } = plan;
+        let TargetPlan { targets, listeners: NewListeners(mut listeners), offers, .. } = plan;
         let old = std::mem::take(&mut self.running);
         for (running, rules) in targets {
             let was_running = old.iter().any(|it| it.guid == running.guid);
@@ -170,7 +178,7 @@ impl Targets {
     pub async fn shut_down(&mut self) {
         let (targets, listeners, offers) =
             (Vec::new(), NewListeners(HashMap::new()), HashMap::new());
-        self.commit(TargetPlan { targets, listeners, offers }).await;
+        self.commit(TargetPlan { targets, listeners, offers, groups: PortGroups::default() }).await;
     }
 
     /// The totals of all targets, past and present.

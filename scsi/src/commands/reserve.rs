@@ -64,10 +64,10 @@ pub async fn persistent_in(mut context: Context<'_>) -> Done {
             }
         }
         2 => {
-            // CRH, SPEC_I_PT, ALL_TG_PT and perhaps APTPL; commands that only look are allowed
+            // CRH, SPEC_I_PT, ALL_TG_PT and APTPL; commands that only look are allowed
             // under Write Exclusive; all six types.
-            let can = 0x1c | flag(context.unit().persistence.is_some(), 0x01);
-            let data = [0, 8, can, 0xb0 | flag(reservations.persist, 0x01), 0xea, 0x01, 0, 0];
+
+            let data = [0, 8, 0x1d, 0xb0 | flag(reservations.persist, 0x01), 0xea, 0x01, 0, 0];
             return context.port.reply(&data, be16(&context.cdb, 7)).await;
         }
         _ => {
@@ -111,10 +111,6 @@ fn parse(context: &Context<'_>, list: &[u8]) -> Result<Request, Sense> {
     let mut ports = context.unit().state().ports.all();
     ports.retain(|port| *port != from.port);
     ports.push(from.port);
-    let persist = |at: usize| match list[at] & 0x01 != 0 {
-        true if context.unit().persistence.is_none() => Err(Sense::bad_parameter_bit(at, 0)),
-        wanted => Ok(wanted),
-    };
     let (names_others, all_ports) = (list[20] & 0x08 != 0, list[20] & 0x04 != 0);
     let action = match action {
         REGISTER_AND_MOVE => {
@@ -123,7 +119,7 @@ fn parse(context: &Context<'_>, list: &[u8]) -> Result<Request, Sense> {
             };
             let port = Some(be16(list, 18)).filter(|port| ports.contains(port));
             let to = Path { initiator, port: port.ok_or(Sense::bad_parameter(18))? };
-            Action::Move { to, unregister: list[17] & 0x02 != 0, persist: persist(17)? }
+            Action::Move { to, unregister: list[17] & 0x02 != 0, persist: list[17] & 0x01 != 0 }
         }
         _ if names_others && action != REGISTER => {
             return Err(Sense::bad_parameter_bit(20, 3));
@@ -131,7 +127,7 @@ fn parse(context: &Context<'_>, list: &[u8]) -> Result<Request, Sense> {
         _ if !names_others && list.len() != 24 => return Err(BAD_LENGTH),
         REGISTER | REGISTER_REGARDLESS => Action::Register(Registration {
             ignore_key: action == REGISTER_REGARDLESS,
-            persist: persist(20)?,
+            persist: list[20] & 0x01 != 0,
             ports: if all_ports { ports } else { vec![from.port] },
             others: if names_others { initiators(list, 24)? } else { Vec::new() },
         }),
