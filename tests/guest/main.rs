@@ -1,3 +1,4 @@
 //! Every test that boots a guest, in one executable to save link time. One module a topic.
 
 mod lab;
+mod stock_initiator;

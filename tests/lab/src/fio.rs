@@ -13,6 +13,7 @@ use crate::{Process, Signal, read, wait_until};
 /// later of two wins.
 #[must_use]
 pub struct Fio {
+    target: String,
     arguments: String,
     jobs: usize,
 }
@@ -23,7 +24,7 @@ impl Fio {
     pub fn new(target: impl Display) -> Self {
         let target = target.to_string().replace(':', "\\:");
         assert!(!target.is_empty(), "fio would make a file of its own");
-        let fio = Self { arguments: format!("--filename='{target}'"), jobs: 0 };
+        let fio = Self { target, arguments: String::new(), jobs: 0 };
         fio.options("ioengine=io_uring direct=1 thread=1 clocksource=clock_gettime")
     }
 
@@ -41,12 +42,16 @@ impl Fio {
         self
     }
 
-    /// Adds a job, such as `bs=4k iodepth=32 size=8m`.
+    /// Adds a job, such as `bs=4k iodepth=32 size=8m`. With `filename=`, it has another target.
     pub fn job(mut self, options: impl AsRef<str>) -> Self {
         self.jobs += 1;
         // With a seed of its own, a job cannot pass on the data that an earlier one left.
         let start = format!("name=job{0} stonewall randseed={0}{1}", self.jobs, std::process::id());
-        self.options(start).options(options)
+        self = self.options(start);
+        if !options.as_ref().contains("filename=") {
+            self.arguments += &format!(" --filename='{}'", self.target);
+        }
+        self.options(options)
     }
 
     /// Runs the jobs, and fails on any error.

@@ -61,7 +61,11 @@ impl Login {
         MODULES.call_once(|| drop(sh("modprobe -a ib_srp sd_mod sg")));
         let before = hosts();
         let add_target = format!("/sys/class/infiniband_srp/srp-{}-1/add_target", self.device);
-        fs::write(add_target, &self.line)?;
+        // ib_srp remembers a login for a moment after its SCSI host has gone.
+        wait_for("an earlier login to end", || match fs::write(&add_target, &self.line) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => None,
+            outcome => Some(outcome),
+        })?;
         let host = hosts().into_iter().find(|host| !before.contains(host));
         Ok(Session { host: host.ok_or_else(|| io::Error::other("no SCSI host appeared"))? })
     }
@@ -93,6 +97,13 @@ impl Session {
             // The node appears a moment before it can be opened.
             fs::File::open(&path).is_ok().then_some(path)
         })
+    }
+
+    /// A LUN's SCSI generic device, which passes on commands that the disk driver would not.
+    #[track_caller]
+    pub fn generic(&self, lun: u16) -> String {
+        let find = || names_in(self.lun_dir(lun).join("scsi_generic")).next();
+        format!("/dev/{}", wait_for("a generic device", find))
     }
 
     /// The LUNs that the kernel has found, in order.
