@@ -171,6 +171,15 @@ impl Pending {
         Self(State::Done(result))
     }
 
+    /// The result of a request that ended inside `submit`.
+    #[inline]
+    pub(crate) fn result(&self) -> Option<IoResult> {
+        match self.0 {
+            State::Done(result) => Some(result),
+            State::Running(_) => None,
+        }
+    }
+
     /// For a request that is completed from elsewhere. Dropping the sender fails it.
     #[inline]
     pub fn later() -> (oneshot::Sender<IoResult>, Self) {
@@ -200,3 +209,26 @@ impl Future for Pending {
         }
     }
 }
+
+/// For a [`Bdev`] that stands on `self.base`: the methods that only describe the disk.
+macro_rules! shaped_like_base {
+    () => {
+        #[inline]
+        fn geometry(&self) -> $crate::Geometry {
+            self.base.geometry()
+        }
+
+        fn granule_len(&self) -> u32 {
+            self.base.granule_len()
+        }
+
+        fn discard_zeroes(&self) -> bool {
+            self.base.discard_zeroes()
+        }
+
+        fn extent(&self, offset: u64) -> $crate::Extent {
+            self.base.extent(offset)
+        }
+    };
+}
+pub(crate) use shaped_like_base;

@@ -3,16 +3,22 @@
 //! A [`Bdev`] is the shared description of a disk. Each poller that uses it opens a [`Channel`]
 //! of its own, so that I/O takes no lock. Making and growing a disk can block.
 
+mod delay;
+mod faulty;
 mod file;
 mod interface;
+mod metered;
 mod null;
 mod ram;
 mod size;
 
+pub use delay::{Delay, DelayDisk};
+pub use faulty::{Fault, FaultyDisk};
 pub use file::{FileBdev, FileSettings, OpenError, Problem, Store, StoreKind};
 pub use interface::{
     Bdev, Channel, Extent, Geometry, IoError, IoResult, Pending, Request, Stability,
 };
+pub use metered::MeteredDisk;
 pub use null::NullBdev;
 pub use ram::RamBdev;
 pub use size::{SizeError, whole_blocks};

@@ -86,6 +86,14 @@ impl Task {
         Self(Place::Unmapped(nexus))
     }
 
+    /// Holds the command back until `event`, or until it is aborted.
+    pub async fn defer(&self, event: impl Future<Output = ()>) {
+        match &self.0 {
+            Place::Unit(seat) => drop(seat.await_or_abort(event).await),
+            Place::Unmapped(_) => {}
+        }
+    }
+
     /// Runs the command. Poll it to its end: it may have I/O in the back end.
     #[inline]
     pub async fn execute(&mut self, cdb: &[u8], data: &mut impl Transfer) -> Outcome {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::FutureExt;
+use millrace_meter::Gauge;
 use millrace_reactor::{WaitList, spawn, timeout, warn_limited};
 use millrace_scsi::{Link, Nexus, Session};
 use millrace_transport::{Connection, Message, RemoteSegment};
@@ -34,6 +35,7 @@ pub(super) struct Channel {
     pub connection: Connection,
     pub session: Session,
     pub terms: Terms,
+    pub gauge: Gauge,
     pub counters: RefCell<Counters>,
     /// Emptied lists of segments, kept so that indirect descriptors allocate nothing.
     pub spare_tables: RefCell<Vec<Vec<RemoteSegment>>>,
@@ -52,11 +54,12 @@ impl Link for Wire {
 }
 
 impl Channel {
-    pub fn new(connection: Connection, nexus: Arc<Nexus>, terms: Terms) -> Rc<Self> {
+    pub fn new(connection: Connection, nexus: Arc<Nexus>, terms: Terms, gauge: Gauge) -> Rc<Self> {
         Rc::new(Self {
             session: Session::open(nexus, Rc::new(Wire(connection.clone()))),
             connection,
             terms,
+            gauge,
             counters: RefCell::new(Counters { logins: 1, ..Counters::default() }),
             spare_tables: RefCell::new(Vec::with_capacity(terms.credits as usize)),
             credits: Credits::new(terms.credits),

@@ -1,5 +1,6 @@
 //! One request, top to bottom.
 
+use millrace_meter::{Kind, Wait};
 use millrace_scsi::{Outcome, Status, Task, TaskResponse};
 use millrace_transport::Message;
 
@@ -15,6 +16,11 @@ pub(super) async fn execute(
     message: Option<Message>,
 ) {
     let channel = &*request.0;
+    let (kind, len) = weigh(&command);
+    let operation = channel.gauge.begin();
+    if channel.gauge.is_limited() {
+        task.defer(channel.gauge.take_turn(kind, len)).await;
+    }
     let mut data = Data::new(channel, &command, message);
     if data.locate(&command).await.is_err() {
         return;
@@ -27,9 +33,24 @@ pub(super) async fn execute(
         channel.counters.borrow_mut().failed_commands += 1;
     }
     let (tag, status, sense) = (command.tag, ending.status.code(), ending.sense.as_bytes());
-    channel
-        .respond(Response { tag, status, data_out, data_in, sense, ..Response::default() })
-        .await;
+    let response = Response { tag, status, data_out, data_in, sense, ..Response::default() };
+    channel.gauge.waiting_for(Wait::Fabric, channel.respond(response)).await;
+    operation.end(kind, len, ending.status == Status::GOOD);
+}
+
+/// How a command counts in its host's statistics and limits.
+#[inline]
+fn weigh(command: &Command) -> (Kind, u64) {
+    match command.cdb[0] {
+        0x08 | 0x28 | 0xa8 | 0x88 => (Kind::Read, command.data_in.data_len().into()),
+        // WRITE, WRITE AND VERIFY, ORWRITE and COMPARE AND WRITE.
+        0x0a | 0x2a | 0xaa | 0x8a | 0x2e | 0xae | 0x8e | 0x8b | 0x89 => {
+            (Kind::Write, command.data_out.data_len().into())
+        }
+        // UNMAP and WRITE SAME.
+        0x42 | 0x41 | 0x93 => (Kind::Discard, 0),
+        _ => (Kind::Other, 0),
+    }
 }
 
 pub(super) async fn manage(request: InFlight, iu: TaskManagement) {

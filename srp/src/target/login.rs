@@ -94,7 +94,8 @@ impl Login {
         }
         let poller = self.placement.index();
         info_limited!("{name}: {who} logged in at {}, on poller {poller}", who.endpoint);
-        let channel = Channel::new(connection.clone(), nexus, self.terms);
+        let gauge = self.target.admission.meter(who).open();
+        let channel = Channel::new(connection.clone(), nexus, self.terms, gauge);
         let counters = channel.serve(seat, poller).await;
         let why = connection.closing().await;
         info_limited!("{name}: {who} logged out: {why}");

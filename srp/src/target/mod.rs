@@ -15,6 +15,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use counters::Counters;
+use millrace_meter::Meter;
 use millrace_reactor::Pollers;
 use millrace_scsi::LunMap;
 use millrace_transport::{Endpoint, LocalPort, Peer};
@@ -56,6 +57,11 @@ impl fmt::Display for Applicant {
 pub trait Admission: Send + Sync {
     /// The host's LUNs, or the explanation for the log.
     fn admit(&self, applicant: &Applicant) -> Result<LunMap, String>;
+
+    /// What counts and limits an admitted host's commands.
+    fn meter(&self, _applicant: &Applicant) -> Arc<Meter> {
+        Arc::default()
+    }
 }
 
 /// One live channel.

@@ -1,5 +1,6 @@
 //! A command's data: from its descriptors to RDMA READs and WRITEs.
 
+use millrace_meter::Wait;
 use millrace_reactor::Buf;
 use millrace_scsi::{Disconnected, Transfer};
 use millrace_transport::{Closed, Message, RemoteSegment};
@@ -178,7 +179,8 @@ impl Transfer for Data<'_> {
 
     #[inline]
     async fn buffer(&mut self, len: usize) -> Result<Buf, Disconnected> {
-        self.channel.connection.buffer(len).await.map_err(gone)
+        let Channel { connection, gauge, .. } = self.channel;
+        gauge.waiting_for(Wait::Buffer, connection.buffer(len)).await.map_err(gone)
     }
 
     #[inline]
@@ -189,8 +191,8 @@ impl Transfer for Data<'_> {
             cursor.moved += len;
             return Ok(message.payload().slice(start..start + len));
         }
-        let connection = &self.channel.connection;
-        let buf = connection.buffer(len).await.map_err(gone)?;
+        let Channel { connection, gauge, .. } = self.channel;
+        let buf = gauge.waiting_for(Wait::Buffer, connection.buffer(len)).await.map_err(gone)?;
         let mut filled = 0;
         loop {
             let from = cursor.advance(len - filled);
@@ -198,19 +200,23 @@ impl Transfer for Data<'_> {
             filled += piece.len();
             let ticket = connection.read(piece, from).await.map_err(gone)?;
             if filled == len {
-                return connection.completed(ticket).await.map(|()| buf).map_err(gone);
+                let fetched = gauge.waiting_for(Wait::Fabric, connection.completed(ticket));
+                return fetched.await.map(|()| buf).map_err(gone);
             }
         }
     }
 
     #[inline]
     async fn push(&mut self, mut buf: Buf) -> Result<(), Disconnected> {
-        let connection = &self.channel.connection;
+        let Channel { connection, gauge, .. } = self.channel;
         loop {
             let to = self.to_host.advance(buf.len());
             let len = to.len as usize;
             if len == buf.len() {
-                return connection.write(buf, to).await.map_err(gone);
+                return gauge
+                    .waiting_for(Wait::Fabric, connection.write(buf, to))
+                    .await
+                    .map_err(gone);
             }
             connection.write(buf.slice(..len), to).await.map_err(gone)?;
             buf = buf.slice(len..);

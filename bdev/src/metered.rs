@@ -1,0 +1,85 @@
+//! Counts a disk's I/O and holds it to the disk's limits, whoever sends it.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use millrace_meter::{Gauge, Kind, Meter, Wait};
+use millrace_reactor::{Buf, BufferCache};
+
+use crate::interface::shaped_like_base;
+use crate::{Bdev, Channel, Pending, Request};
+
+pub struct MeteredDisk {
+    base: Arc<dyn Bdev>,
+    meter: Arc<Meter>,
+}
+
+impl MeteredDisk {
+    pub fn new(base: Arc<dyn Bdev>, meter: Arc<Meter>) -> Self {
+        Self { base, meter }
+    }
+}
+
+impl Bdev for MeteredDisk {
+    shaped_like_base!();
+
+    fn open(self: Arc<Self>) -> Rc<dyn Channel> {
+        Rc::new(MeteredChannel { base: self.base.clone().open(), gauge: self.meter.open() })
+    }
+}
+
+struct MeteredChannel {
+    base: Rc<dyn Channel>,
+    gauge: Gauge,
+}
+
+impl Request {
+    #[inline]
+    pub(crate) fn kind_and_len(&self) -> (Kind, u64) {
+        match self {
+            Self::Read { buf, .. } => (Kind::Read, buf.len() as u64),
+            Self::Write { buf, .. } => (Kind::Write, buf.len() as u64),
+            Self::Discard { len, .. } | Self::WriteZeroes { len, .. } => (Kind::Discard, *len),
+            Self::Flush => (Kind::Other, 0),
+        }
+    }
+}
+
+impl Channel for MeteredChannel {
+    fn submit(self: Rc<Self>, request: Request) -> Pending {
+        let (kind, len) = request.kind_and_len();
+        if self.gauge.is_limited() {
+            return Pending::spawn(async move {
+                let operation = self.gauge.begin();
+                self.gauge.take_turn(kind, len).await;
+                let result =
+                    self.gauge.waiting_for(Wait::Disk, self.base.clone().submit(request)).await;
+                operation.end(kind, len, result.is_ok());
+                result
+            });
+        }
+        let pending = self.base.clone().submit(request);
+        if let Some(result) = pending.result() {
+            self.gauge.count(kind, len, result.is_ok());
+            return pending;
+        }
+        Pending::spawn(async move {
+            let operation = self.gauge.begin();
+            let result = self.gauge.waiting_for(Wait::Disk, pending).await;
+            operation.end(kind, len, result.is_ok());
+            result
+        })
+    }
+
+    fn view(&self, offset: u64, len: usize) -> Option<Buf> {
+        // A view cannot wait for its turn.
+        if self.gauge.is_limited() {
+            return None;
+        }
+        self.base.view(offset, len).inspect(|_| self.gauge.count(Kind::Read, len as u64, true))
+    }
+
+    fn buffers(&self) -> Option<Rc<BufferCache>> {
+        self.base.buffers()
+    }
+}
