@@ -9,17 +9,41 @@ use crate::Limits;
 /// A GID is written, and on RoCE is, an IPv6 address.
 pub type Gid = Ipv6Addr;
 
-/// The only range of service IDs that the kernel lets user space listen on (`RDMA_PS_IB`).
-const IB_SERVICE_RANGE: u64 = 0x013f_0000;
-
-/// The InfiniBand service ID that stands for a port number.
-pub fn ib_service_id(port: u16) -> u64 {
-    IB_SERVICE_RANGE | u64::from(port)
+/// What an InfiniBand service ID stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ServiceId {
+    /// An RDMA-CM listener on an IP address, with its port.
+    Ip(u16),
+    /// A native listener in user space, which the kernel confines to this range (`RDMA_PS_IB`).
+    Native(u16),
+    /// Such as the GUID that Linux's target uses.
+    Other(u64),
 }
 
-/// The inverse of [`ib_service_id`].
-pub fn ib_service_port(service_id: u64) -> Option<u16> {
-    u16::try_from(service_id ^ IB_SERVICE_RANGE).ok()
+const IP_SERVICES: u64 = 0x0106_0000;
+const NATIVE_SERVICES: u64 = 0x013f_0000;
+
+impl From<u64> for ServiceId {
+    fn from(id: u64) -> Self {
+        let port_in = |range: u64| u16::try_from(id ^ range).ok();
+        let known = port_in(IP_SERVICES).map(Self::Ip).or(port_in(NATIVE_SERVICES).map(Self::Native));
+        known.unwrap_or(Self::Other(id))
+    }
+}
+
+impl From<ServiceId> for u64 {
+    fn from(id: ServiceId) -> Self {
+        match id {
+            ServiceId::Ip(port) => IP_SERVICES | Self::from(port),
+            ServiceId::Native(port) => ib_service_id(port),
+            ServiceId::Other(id) => id,
+        }
+    }
+}
+
+/// The native service ID that stands for a port number.
+pub fn ib_service_id(port: u16) -> u64 {
+    NATIVE_SERVICES | u64::from(port)
 }
 
 /// Something to listen on.
@@ -120,7 +144,9 @@ mod tests {
     #[test]
     fn service_ids_carry_a_port_and_guids_do_not() {
         assert_eq!(ib_service_id(5555), 0x0000_0000_013f_15b3);
-        assert_eq!(ib_service_port(ib_service_id(5555)), Some(5555));
-        assert_eq!(ib_service_port(0x0002_c903_013f_15b3), None);
+        assert_eq!(u64::from(ServiceId::Ip(5555)), 0x0000_0000_0106_15b3);
+        for id in [ServiceId::Ip(1), ServiceId::Native(5555), ServiceId::Other(0x0002_c903_013f_15b3)] {
+assert_eq!(ServiceId::from(u64::from(id)), id);
+}
     }
 }

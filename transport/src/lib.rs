@@ -10,12 +10,13 @@ mod connection;
 mod establish;
 mod fabric;
 mod limits;
+pub mod mad;
 mod mkey_cache;
 mod shm;
 mod verbs;
 
 pub use address::{
-    Destination, Endpoint, Gid, LinkKind, LocalPort, Path, Peer, ib_service_id, ib_service_port,
+    Destination, Endpoint, Gid, LinkKind, LocalPort, Path, Peer, ib_service_id, ServiceId,
 };
 pub use census::{Census, census};
 pub use connection::{Closed, Connection, Exposure, Message, SMALL_MESSAGE_LEN, Ticket, Traffic};

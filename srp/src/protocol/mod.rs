@@ -3,6 +3,7 @@
 mod add_target;
 mod command;
 mod credits;
+pub mod device_management;
 mod login;
 mod negotiate;
 mod response;

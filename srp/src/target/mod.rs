@@ -3,6 +3,7 @@
 //! A [`Portal`] takes logins from one listener and hands each to a poller, where it becomes a
 //! channel of a [`Target`]. Everything public here works from any thread or executor.
 
+mod advertiser;
 mod channel;
 mod command;
 mod counters;
@@ -14,6 +15,7 @@ mod transfer;
 use std::fmt;
 use std::sync::Arc;
 
+pub use advertiser::Advertiser;
 pub use counters::Counters;
 use millrace_meter::Meter;
 use millrace_reactor::Pollers;

@@ -2,6 +2,7 @@
 
 mod cm;
 mod completion_queue;
+mod datagram;
 mod device;
 mod domain;
 mod handshake;
@@ -11,6 +12,7 @@ mod sockaddr;
 use std::io;
 use std::ptr::NonNull;
 
+pub(crate) use datagram::DatagramPair;
 pub use device::{PortInfo, ports};
 pub(crate) use handshake::{Listener, route_to_gid, route_to_ip};
 
