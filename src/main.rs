@@ -1,6 +1,7 @@
 //! The command line: parse, call, print.
 
 mod config;
+mod discover;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -26,6 +27,8 @@ enum Command {
         #[arg(long, short, value_name = "FILE", default_value = "/etc/millrace/millrace.toml")]
         config: PathBuf,
     },
+    /// List SRP targets, with their profiles and the ways to log in to them.
+    Discover(discover::Arguments),
     /// Work with configuration files.
     #[command(subcommand)]
     Config(config::Command),
@@ -34,6 +37,7 @@ enum Command {
 fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Serve { config } => Ok(millrace_target_daemon::serve(&config)?),
+        Command::Discover(arguments) => arguments.run(),
         Command::Config(command) => command.run(),
     }
 }

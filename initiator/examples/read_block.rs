@@ -9,7 +9,8 @@ use millrace_initiator::{ConnectSettings, LunUrl, RemoteDisk};
 use millrace_reactor::{block_on, buffer};
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let urls = std::env::args().skip(1).map(|url| url.parse()).collect::<Result<Vec<LunUrl>, _>>()?;
+    let urls =
+        std::env::args().skip(1).map(|url| url.parse()).collect::<Result<Vec<LunUrl>, _>>()?;
     let disk = RemoteDisk::connect(&urls, ConnectSettings::default())?;
     let geometry = disk.geometry();
     println!("{} blocks of {} bytes", geometry.blocks, geometry.block_len);

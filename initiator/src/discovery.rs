@@ -54,7 +54,8 @@ pub(crate) fn locate(place: &Place) -> io::Result<Destination> {
     Ok(match *place {
         Place::Ip { ref host, port, source } => {
             let found = (host.as_str(), port.unwrap_or(Place::DEFAULT_PORT)).to_socket_addrs();
-            let suits = |to: &std::net::SocketAddr| source.is_none_or(|it| it.is_ipv4() == to.is_ipv4());
+            let suits =
+                |to: &std::net::SocketAddr| source.is_none_or(|it| it.is_ipv4() == to.is_ipv4());
             let to = found.ok().and_then(|mut found| found.find(suits)).ok_or_else(|| {
                 io::Error::other(format!("the host {host} has no usable address; check its name"))
             })?;
@@ -77,7 +78,10 @@ fn reachable(controllers: Vec<Controller>, asked: &Destination) -> Vec<Discovere
             (Destination::Ip { to, .. }, ServiceId::Ip(port)) => to.set_port(port),
             // Linux's target does not say which port it listens on.
             (Destination::Ip { .. }, ServiceId::Other(_)) => {}
-            (Destination::InfiniBand { service_id, .. }, ServiceId::Native(_) | ServiceId::Other(_)) => {
+            (
+                Destination::InfiniBand { service_id, .. },
+                ServiceId::Native(_) | ServiceId::Other(_),
+            ) => {
                 *service_id = service.id;
             }
             _ => return None,
@@ -86,7 +90,11 @@ fn reachable(controllers: Vec<Controller>, asked: &Destination) -> Vec<Discovere
     };
     let ways = |Controller { profile, services }: Controller| {
         services.into_iter().filter_map(move |service| {
-            Some(Discovered { profile: profile.clone(), service, destination: destination(&service)? })
+            Some(Discovered {
+                profile: profile.clone(),
+                service,
+                destination: destination(&service)?,
+            })
         })
     };
     controllers.into_iter().flat_map(ways).collect()

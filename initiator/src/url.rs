@@ -15,7 +15,8 @@ use percent_encoding::percent_decode_str;
 const LAST_LUN: u16 = 16383;
 const MAX_URL_LEN: usize = 4096;
 const MAX_SECONDS: u64 = 366 * 24 * 3600;
-const FORMS: &str = "write srp://HOST[:PORT]/[GUID/]LUN, srp+ib://[GID]/[GUID/]LUN or shm:PATH?lun=N";
+const FORMS: &str =
+    "write srp://HOST[:PORT]/[GUID/]LUN, srp+ib://[GID]/[GUID/]LUN or shm:PATH?lun=N";
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{url:?} is not a valid URL: {why}")]
@@ -28,9 +29,17 @@ pub struct UrlError {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Place {
     /// `port` is `None` if it was left out.
-    Ip { host: String, port: Option<u16>, source: Option<IpAddr> },
+    Ip {
+        host: String,
+        port: Option<u16>,
+        source: Option<IpAddr>,
+    },
     /// What is left out is found by MAD.
-    InfiniBand { gid: Gid, pkey: Option<u16>, service_id: Option<u64> },
+    InfiniBand {
+        gid: Gid,
+        pkey: Option<u16>,
+        service_id: Option<u64>,
+    },
     Shm(PathBuf),
 }
 
@@ -110,7 +119,9 @@ fn authority(text: &str) -> Result<(&str, Option<&str>), String> {
     };
     let allowed = |letter: char| letter.is_ascii_alphanumeric() || "-._:%".contains(letter);
     match rest.strip_prefix(':') {
-        _ if host.is_empty() || !host.chars().all(allowed) => Err(format!("it has no valid host; {FORMS}")),
+        _ if host.is_empty() || !host.chars().all(allowed) => {
+            Err(format!("it has no valid host; {FORMS}"))
+        }
         None if !rest.is_empty() => Err(FORMS.into()),
         port => Ok((host, port)),
     }
@@ -135,7 +146,8 @@ impl<'a> Parts<'a> {
         let mut take = |name: &str| options.extract_if(.., |it| it.0 == name).next().map(|it| it.1);
         let (scheme, rest) = url.split_once(':').ok_or(FORMS)?;
         let network = || {
-            let mut segments = rest.strip_prefix("//").ok_or(FORMS)?.trim_end_matches('/').split('/');
+            let mut segments =
+                rest.strip_prefix("//").ok_or(FORMS)?.trim_end_matches('/').split('/');
             Ok::<_, String>((authority(segments.next().unwrap_or(""))?, segments.collect()))
         };
         let (place, segments) = match scheme.to_ascii_lowercase().as_str() {
@@ -155,12 +167,15 @@ impl<'a> Parts<'a> {
                 };
                 let plain = (host.len() == 32).then(|| u128::from_str_radix(host, 16).ok());
                 let gid = plain.flatten().map(Ipv6Addr::from_bits).or(host.parse().ok());
-                let gid = gid.ok_or_else(|| format!("{host:?} is not a GID, such as [fe80::2:c903:1:2]"))?;
+                let gid = gid
+                    .ok_or_else(|| format!("{host:?} is not a GID, such as [fe80::2:c903:1:2]"))?;
                 let pkey = take("pkey").map(|text| hex("pkey", &text)).transpose()?;
                 let service_id = take("service_id").map(|it| hex("service_id", &it)).transpose()?;
                 (Place::InfiniBand { gid, pkey, service_id }, segments)
             }
-            "shm" if rest.is_empty() => return Err("it names no socket; write shm:PATH?lun=N".into()),
+            "shm" if rest.is_empty() => {
+                return Err("it names no socket; write shm:PATH?lun=N".into());
+            }
             "shm" => {
                 let path = rest.strip_prefix("//").filter(|it| it.starts_with('/')).unwrap_or(rest);
                 (Place::Shm(decoded(path)?.into()), Vec::new())
@@ -229,7 +244,9 @@ impl FromStr for TargetUrl {
 
     fn from_str(url: &str) -> Result<Self, UrlError> {
         parse(url, |parts| match parts.place {
-            Place::Shm(_) => Err("shared memory has no MADs; attach shm:PATH?lun=N directly".into()),
+            Place::Shm(_) => {
+                Err("shared memory has no MADs; attach shm:PATH?lun=N directly".into())
+            }
             _ if !parts.segments.is_empty() || !parts.options.is_empty() => {
                 Err("write only srp://HOST[:PORT] or srp+ib://[GID]".into())
             }
@@ -295,7 +312,10 @@ mod tests {
     fn urls_as_people_type_them_come_to_one_form() {
         for (typed, plain) in [
             ("srp://store/3", "srp://store:5555/3"),
-            (" SRP://192.0.2.1:7/0002:C903:00A1:B2C3/0/\r\n", "srp://192.0.2.1:7/0002c90300a1b2c3/0"),
+            (
+                " SRP://192.0.2.1:7/0002:C903:00A1:B2C3/0/\r\n",
+                "srp://192.0.2.1:7/0002c90300a1b2c3/0",
+            ),
             ("srp://[fe80::1%25lab0]/0?SRC=[fe80::2]", "srp://[fe80::1%lab0]:5555/0?src=fe80::2"),
             (
                 "srp+ib://fe800000000000000002c90300a1b2c3/0002c90300a1b2c3/1?pkey=0x8001",

@@ -7,7 +7,7 @@ use std::time::Duration;
 use millrace_config::{Cause, Config, Guid, Listen, Problem, SrpConfig};
 use millrace_reactor::Pollers;
 use millrace_srp::protocol::{DEFAULT_MAX_IT_IU_LEN, add_target_line};
-use millrace_srp::target::{Counters, Target, TargetSettings};
+use millrace_srp::target::{Advertiser, Counters, Target, TargetSettings};
 use millrace_transport::Listener;
 
 use crate::admission::{Gate, Rules};
@@ -34,6 +34,7 @@ pub struct Targets {
     /// In the order of the configuration.
     running: Vec<RunningTarget>,
     portals: HashMap<Listen, RunningPortal>,
+    advertiser: Advertiser,
     /// The totals of the targets that are gone.
     past: Counters,
 }
@@ -132,6 +133,11 @@ impl Targets {
             }
             self.running.push(running);
         }
+
+        let listed = offers.iter().flat_map(|(listen, offers)| {
+            offers.iter().map(|(target, _)| (endpoint(listen), target.clone()))
+        });
+        self.advertiser.publish(listed.collect());
 
         let mut unwanted = std::mem::take(&mut self.portals);
         for (listen, offers) in offers {

@@ -26,7 +26,8 @@ const NATIVE_SERVICES: u64 = 0x013f_0000;
 impl From<u64> for ServiceId {
     fn from(id: u64) -> Self {
         let port_in = |range: u64| u16::try_from(id ^ range).ok();
-        let known = port_in(IP_SERVICES).map(Self::Ip).or(port_in(NATIVE_SERVICES).map(Self::Native));
+        let known =
+            port_in(IP_SERVICES).map(Self::Ip).or(port_in(NATIVE_SERVICES).map(Self::Native));
         known.unwrap_or(Self::Other(id))
     }
 }
@@ -145,8 +146,10 @@ mod tests {
     fn service_ids_carry_a_port_and_guids_do_not() {
         assert_eq!(ib_service_id(5555), 0x0000_0000_013f_15b3);
         assert_eq!(u64::from(ServiceId::Ip(5555)), 0x0000_0000_0106_15b3);
-        for id in [ServiceId::Ip(1), ServiceId::Native(5555), ServiceId::Other(0x0002_c903_013f_15b3)] {
-assert_eq!(ServiceId::from(u64::from(id)), id);
-}
+        for id in
+            [ServiceId::Ip(1), ServiceId::Native(5555), ServiceId::Other(0x0002_c903_013f_15b3)]
+        {
+            assert_eq!(ServiceId::from(u64::from(id)), id);
+        }
     }
 }

@@ -16,7 +16,7 @@ mod shm;
 mod verbs;
 
 pub use address::{
-    Destination, Endpoint, Gid, LinkKind, LocalPort, Path, Peer, ib_service_id, ServiceId,
+    Destination, Endpoint, Gid, LinkKind, LocalPort, Path, Peer, ServiceId, ib_service_id,
 };
 pub use census::{Census, census};
 pub use connection::{Closed, Connection, Exposure, Message, SMALL_MESSAGE_LEN, Ticket, Traffic};

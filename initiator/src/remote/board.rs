@@ -50,6 +50,8 @@ pub(super) struct State {
     doubts: u64,
     /// Flushes in flight that cover cached writes.
     flushing: usize,
+    /// The target has reported a loss of power, whether or not we had writes in its cache.
+    saw_power_on: bool,
     power_losses: u64,
     losses_reported: u64,
 }
@@ -93,7 +95,8 @@ impl Board {
     pub fn new(urls: &[crate::LunUrl], no_path_timeout: Duration) -> Self {
         let path = |url: &crate::LunUrl| {
             let url = url.to_string();
-            let status = PathStatus { url, is_up: false, max_it_iu_size: 0, logins: 0, trouble: None };
+            let status =
+                PathStatus { url, is_up: false, max_it_iu_size: 0, logins: 0, trouble: None };
             PathState { status, ticket: None, doubt: None }
         };
         let state = State {
@@ -103,6 +106,7 @@ impl Board {
             attentions: 0,
             doubts: 0,
             flushing: 0,
+            saw_power_on: false,
             power_losses: 0,
             losses_reported: 0,
         };
@@ -205,7 +209,8 @@ impl Board {
                 if is_news(state) {
                     let path = &mut state.paths[life.path];
                     millrace_reactor::warn_limited!("{} is down: {why}", path.status.url);
-                    (path.ticket, path.status.is_up, path.status.trouble) = (None, false, Some(why));
+                    (path.ticket, path.status.is_up, path.status.trouble) =
+                        (None, false, Some(why));
                 }
             });
         }
@@ -246,11 +251,20 @@ impl Board {
     pub fn note_attention(&self, code: Code) {
         self.change(|state| {
             state.attentions += 1;
+            state.saw_power_on |= code == Code::POWER_ON;
             if code == Code::POWER_ON && (self.unflushed.load(Acquire) || state.flushing > 0) {
                 tracing::error!("the target lost power, and with it writes that were not flushed");
                 state.power_losses += 1;
             }
         });
+    }
+
+    /// An earlier process may have left writes in the target's cache.
+    pub fn inherit_cached_writes(&self) {
+        self.note_cached_write();
+        if self.read(|state| state.saw_power_on) {
+            self.note_attention(Code::POWER_ON);
+        }
     }
 
     /// Before a cached write is reported done.

@@ -125,9 +125,11 @@ impl DiskChannel {
                 return Some(lane);
             }
             let seen = self.seen.get();
-            let changed = board.until(|state| (state.closed || board.version() != seen).then_some(state.closed));
+            let changed = board
+                .until(|state| (state.closed || board.version() != seen).then_some(state.closed));
             let mut waited = false;
-            let joined = self.lanes.changed.until(|| std::mem::replace(&mut waited, true).then_some(false));
+            let joined =
+                self.lanes.changed.until(|| std::mem::replace(&mut waited, true).then_some(false));
             if changed.or(joined).await {
                 return None;
             }
@@ -141,7 +143,8 @@ impl DiskChannel {
         let expiry = async {
             sleep_until(since + board.no_path_timeout).await;
             // A path that is up is only moments from being joined or fenced.
-            let is_up = |state: &super::board::State| state.paths.iter().any(|it| it.ticket.is_some());
+            let is_up =
+                |state: &super::board::State| state.paths.iter().any(|it| it.ticket.is_some());
             let all_down = board.until(|state| (!is_up(state)).then_some(()));
             all_down.or(sleep_until(since + PATIENT_LIMIT)).await;
             None
@@ -181,7 +184,11 @@ impl DiskChannel {
         }
     }
 
-    async fn weigh(&self, setback: Result<Answer, Unanswered>, lane: &Lane) -> Result<Next, IoError> {
+    async fn weigh(
+        &self,
+        setback: Result<Answer, Unanswered>,
+        lane: &Lane,
+    ) -> Result<Next, IoError> {
         let board = self.board();
         let Answer { status, sense, residual } = match setback {
             Ok(answer) => answer,
@@ -200,17 +207,32 @@ impl DiskChannel {
             (_, Some((SenseKey::UNIT_ATTENTION, code))) => {
                 board.note_attention(code);
                 // Another disk may have been put at this LUN.
-                let prober = Prober { session: &lane.session, board, lun: board.lun_of[lane.life.path] };
+                let prober =
+                    Prober { session: &lane.session, board, lun: board.lun_of[lane.life.path] };
                 if let Err(why) = prober.confirm_identity().await {
                     board.path_down(lane.life, &why);
                 }
             }
-            (_, Some((_, code @ (Code::PORT_IN_STANDBY | Code::PORT_UNAVAILABLE | Code::LUN_NOT_SUPPORTED)))) => {
+            (
+                _,
+                Some((
+                    _,
+                    code @ (Code::PORT_IN_STANDBY
+                    | Code::PORT_UNAVAILABLE
+                    | Code::LUN_NOT_SUPPORTED),
+                )),
+            ) => {
                 board.path_down(lane.life, &PathError::NotReady(code.to_string()));
             }
             (Status::TASK_ABORTED, _) => {}
             (Status::BUSY | Status::TASK_SET_FULL, _)
-            | (_, Some((SenseKey::ABORTED_COMMAND, _) | (_, Code::BECOMING_READY | Code::PORT_IN_TRANSITION))) => {
+            | (
+                _,
+                Some(
+                    (SenseKey::ABORTED_COMMAND, _)
+                    | (_, Code::BECOMING_READY | Code::PORT_IN_TRANSITION),
+                ),
+            ) => {
                 sleep(BUSY_PAUSE).await;
             }
             _ => {
@@ -218,7 +240,9 @@ impl DiskChannel {
                 match sense {
                     _ if error == IoError::Unsupported => {}
                     Some(sense) => warn_limited!("a command failed: {}, {}", sense.key, sense.code),
-                    None => warn_limited!("a command failed: status {status}, residual {residual:?}"),
+                    None => {
+                        warn_limited!("a command failed: status {status}, residual {residual:?}")
+                    }
                 }
                 return Err(error);
             }

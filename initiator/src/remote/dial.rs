@@ -51,8 +51,10 @@ impl Ticket {
         match answer.ok_or(DialError::Unreachable)? {
             Ok((connection, reply)) => {
                 // A command needs one credit, and another is kept for aborting it.
-                let usable = |it: &LoginResponse| it.credits >= 2 && it.max_it_iu_len >= MIN_IT_IU_LEN;
-                let response = LoginResponse::parse(&reply).ok().filter(usable).ok_or_else(senseless)?;
+                let usable =
+                    |it: &LoginResponse| it.credits >= 2 && it.max_it_iu_len >= MIN_IT_IU_LEN;
+                let response =
+                    LoginResponse::parse(&reply).ok().filter(usable).ok_or_else(senseless)?;
                 Ok(Session::start(connection, &request, &response, self))
             }
             Err(DialError::Rejected(reply)) => {
@@ -100,11 +102,15 @@ impl Dialer {
             let fabric = route.path.limits.max_message_len.try_into().ok();
             let bounds = [advertised, self.url.max_it_iu_size, fabric, Some(ceiling)];
             let it_iu_len = bounds.into_iter().flatten().fold(WANTED_IT_IU_LEN, u32::min);
-            let request = self.request(&route.path, controller.as_ref(), it_iu_len.max(MIN_IT_IU_LEN));
+            let request =
+                self.request(&route.path, controller.as_ref(), it_iu_len.max(MIN_IT_IU_LEN));
             let (lun, command_timeout) = (Lun::new(self.url.lun), self.command_timeout);
             let ticket = Ticket { destination: destination.clone(), request, lun, command_timeout };
             match (ticket.log_in(route, request, limit).await, step_down(request.it_iu_len)) {
-                (Err(PathError::Refused { reason: RejectReason::IU_TOO_LARGE, .. }), Some(lower)) => {
+                (
+                    Err(PathError::Refused { reason: RejectReason::IU_TOO_LARGE, .. }),
+                    Some(lower),
+                ) => {
                     ceiling = lower;
                 }
                 (session, _) => {
@@ -120,7 +126,12 @@ impl Dialer {
         }
     }
 
-    fn request(&self, path: &Path, controller: Option<&Discovered>, it_iu_len: u32) -> LoginRequest {
+    fn request(
+        &self,
+        path: &Path,
+        controller: Option<&Discovered>,
+        it_iu_len: u32,
+    ) -> LoginRequest {
         let own = |extension: &Extension| PortId::new(extension.value, path.port.guid);
         let initiator = self.url.initiator_id.or(self.extension.as_ref().map(own));
         let guid = self.url.guid.or(controller.map(|it| it.profile.guid)).unwrap_or(0);
@@ -159,7 +170,8 @@ impl Dialer {
         match (found.len(), self.url.guid) {
             (0, None) => Err(PathError::NoGuid("no controller is listed for that port".into())),
             (2.., None) => {
-                let name = |it: &Discovered| format!("{:016x} ({:?})", it.profile.guid, it.profile.name);
+                let name =
+                    |it: &Discovered| format!("{:016x} ({:?})", it.profile.guid, it.profile.name);
                 Err(PathError::Ambiguous(found.iter().map(name).collect::<Vec<_>>().join(", ")))
             }
             _ => Ok(found.into_iter().next()),

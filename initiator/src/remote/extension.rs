@@ -41,7 +41,12 @@ impl Extension {
         for number in 0u32.. {
             let name = format!("{name:016x}.{number}");
             let mut options = File::options();
-            let file = options.read(true).append(true).create(true).mode(0o600).open(folder.join(&name))?;
+            let file = options
+                .read(true)
+                .append(true)
+                .create(true)
+                .mode(0o600)
+                .open(folder.join(&name))?;
             match file.try_lock() {
                 Ok(()) => return Ok(Self { value: load(&file, folder, &name)?, _lock: file }),
                 Err(TryLockError::WouldBlock) => {}

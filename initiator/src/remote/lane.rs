@@ -44,7 +44,9 @@ impl Lanes {
             };
             let (life, ticket) = board.until(up).await;
             let taken_down = board.until(|state| state.ticket(life).is_none().then_some(()));
-            taken_down.or(async { board.path_down(life, &self.serve(board, life, ticket).await) }).await;
+            taken_down
+                .or(async { board.path_down(life, &self.serve(board, life, ticket).await) })
+                .await;
             self.set(path, None);
         }
     }
@@ -53,7 +55,9 @@ impl Lanes {
         let join = async {
             let held = Held(ticket.join(PATIENT_LIMIT).await?);
             // Another target may have taken the address since the path was checked.
-            Prober { session: &held.0, board, lun: board.lun_of[life.path] }.confirm_identity().await?;
+            Prober { session: &held.0, board, lun: board.lun_of[life.path] }
+                .confirm_identity()
+                .await?;
             Ok::<_, PathError>(held)
         };
         match join.await {

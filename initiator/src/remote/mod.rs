@@ -92,6 +92,12 @@ impl RemoteDisk {
         in_use.map_or(0, |path| path.max_it_iu_size)
     }
 
+    /// For a process that carries on from a dead one, whose writes may not have been flushed: if
+    /// the target has lost power since, or does before the next flush, that flush fails.
+    pub fn inherit_cached_writes(&self) {
+        self.board.inherit_cached_writes();
+    }
+
     pub fn paths(&self) -> Vec<PathStatus> {
         self.board.statuses()
     }

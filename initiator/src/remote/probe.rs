@@ -147,7 +147,10 @@ impl Prober<'_> {
         let limits = BlockLimits::parse(&self.page(Some(reply::PAGE_BLOCK_LIMITS)).await?);
         let caching = self.ask(cdb::mode_sense_caching(64), 64).await?;
         let caching = caching.ok().and_then(|bytes| Caching::parse(&bytes));
-        Ok(Facts { identity, limits: DiskLimits::new(capacity, limits.unwrap_or_default(), caching) })
+        Ok(Facts {
+            identity,
+            limits: DiskLimits::new(capacity, limits.unwrap_or_default(), caching),
+        })
     }
 }
 

@@ -34,7 +34,12 @@ fn pieces(offset: u64, len: u64, most: u64, block_len: u32) -> impl Iterator<Ite
 
 /// A read or, with a stability, a write.
 #[inline]
-async fn transfer(channel: &DiskChannel, offset: u64, buf: &Buf, write: Option<Stability>) -> IoResult {
+async fn transfer(
+    channel: &DiskChannel,
+    offset: u64,
+    buf: &Buf,
+    write: Option<Stability>,
+) -> IoResult {
     let limits = channel.limits();
     let (block_len, has_fua) = (limits.geometry.block_len, limits.has_fua);
     let mut done = 0;

@@ -181,9 +181,12 @@ impl Session {
             Some(buf) => Some(connection.expose(buf, access).await.map_err(unsent)?),
             None => None,
         };
-        let direct = exposure.as_ref().map_or(Descriptor::None, |it| Descriptor::Direct(it.segment));
+        let direct =
+            exposure.as_ref().map_or(Descriptor::None, |it| Descriptor::Direct(it.segment));
         let (data_out, data_in) = match (immediate, access) {
-            (Some(_), _) => (Descriptor::Immediate { len: len.try_into().expect("small") }, Descriptor::None),
+            (Some(_), _) => {
+                (Descriptor::Immediate { len: len.try_into().expect("small") }, Descriptor::None)
+            }
             (None, Access::Read) => (direct, Descriptor::None),
             (None, Access::Write) => (Descriptor::None, direct),
         };
@@ -201,8 +204,12 @@ impl Session {
             connection.revoke(exposure).await;
         }
         let (status, sense, residual) = match (reply, access) {
-            (Some(Reply::Command { status, sense, data_out, .. }), Access::Read) => (status, sense, data_out),
-            (Some(Reply::Command { status, sense, data_in, .. }), Access::Write) => (status, sense, data_in),
+            (Some(Reply::Command { status, sense, data_out, .. }), Access::Read) => {
+                (status, sense, data_out)
+            }
+            (Some(Reply::Command { status, sense, data_in, .. }), Access::Write) => {
+                (status, sense, data_in)
+            }
             (Some(_), _) => return Err(Unanswered::Aborted),
             (None, _) => {
                 connection.ended().await;
@@ -287,7 +294,9 @@ impl Session {
                 self.settle(response.tag, |kind| reply_in(&response, kind))?;
                 (response.credits, None)
             }
-            TargetIu::Request { opcode, tag, credits } => (credits, Some(credit_answer(opcode, tag))),
+            TargetIu::Request { opcode, tag, credits } => {
+                (credits, Some(credit_answer(opcode, tag)))
+            }
             TargetIu::Logout => {
                 self.connection.close("the target logged us out");
                 return Ok(None);

@@ -152,7 +152,12 @@ impl Supervisor {
                 failures = if now() - since >= STEADY { 0 } else { failures + 1 };
             }
             let again = async { Some(self.reconnect(&mut dialer, &mut failures).await) };
-            live = async { closed().await; None }.or(again).await;
+            live = async {
+                closed().await;
+                None
+            }
+            .or(again)
+            .await;
             if live.is_none() {
                 return;
             }
@@ -185,7 +190,11 @@ impl Supervisor {
         Prober { session, board: &self.board, lun: self.board.lun_of[self.index] }
     }
 
-    async fn bring_up(&self, dialer: &mut Dialer, limit: Duration) -> Result<(Held, Life), PathError> {
+    async fn bring_up(
+        &self,
+        dialer: &mut Dialer,
+        limit: Duration,
+    ) -> Result<(Held, Life), PathError> {
         let (session, ticket) = dialer.dial(limit).await?;
         let session = Held(session);
         self.board.learn(self.prober(&session.0).survey().await?)?;
@@ -197,7 +206,8 @@ impl Supervisor {
         let taken_down = self.board.until(|state| state.ticket(life).is_none().then_some(()));
         let lost = async { Err(PathError::Lost(session.connection.closing().await.into())) };
         let watch = async {
-            let Err(why) = lost.or(self.take_pulse(session)).or(self.fence_others(session, life)).await;
+            let Err(why) =
+                lost.or(self.take_pulse(session)).or(self.fence_others(session, life)).await;
             self.board.path_down(life, &why);
         };
         taken_down.or(watch).await;

@@ -190,7 +190,8 @@ pub fn enumerate(mut ask: impl FnMut(&Mad) -> io::Result<Mad>) -> io::Result<Vec
             let entries: [WireService; 4] = zerocopy::transmute!(answer.field::<192>(DATA));
             let asked = entries.iter().take(usize::from(last - first) + 1);
             services.extend(asked.filter(|_| answer.status() == 0).filter_map(|entry| {
-                let id_ext = u64::from_str_radix(text(&entry.name).strip_prefix(SERVICE_PREFIX)?, 16);
+                let id_ext =
+                    u64::from_str_radix(text(&entry.name).strip_prefix(SERVICE_PREFIX)?, 16);
                 Some(Service { id_ext: id_ext.ok()?, id: entry.id.get() })
             }));
         }

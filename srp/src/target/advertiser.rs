@@ -33,6 +33,7 @@ impl Advertiser {
     /// again next time. Blocks briefly.
     pub fn publish(&mut self, mut listeners: Vec<(Endpoint, Arc<Target>)>) {
         listeners.retain(|(endpoint, _)| !matches!(endpoint, Endpoint::Shm(_)));
+        listeners.sort_by_cached_key(|(_, target)| target.settings().name);
         let ports = if listeners.is_empty() { Vec::new() } else { answering_ports() };
         let mut listing = self.listing.lock();
         *listing = Listing { listeners, change_id: listing.change_id.wrapping_add(1) };
@@ -71,7 +72,8 @@ fn service_at(endpoint: &Endpoint, arrival: &Arrival) -> Option<ServiceId> {
             let asked = arrival.gid.map(|gid| gid.to_canonical());
             asked.is_none_or(listens).then_some(ServiceId::Ip(address.port()))
         }
-        Endpoint::InfiniBand { device, port } => ((device, *port) == (&arrival.device, arrival.port))
+        Endpoint::InfiniBand { device, port } => ((device, *port)
+            == (&arrival.device, arrival.port))
             .then_some(ServiceId::Native(Endpoint::IB_PORT_NUMBER)),
         Endpoint::Shm(_) => None,
     }

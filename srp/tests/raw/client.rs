@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use millrace_lab::rig::GUID;
 use millrace_reactor::{Buf, timeout};
 use millrace_transport::{
     Access, Connection, Destination, DialError, Exposure, QueueShape, RemoteSegment, Route,
 };
 
-pub const GUID: u64 = 0x0002_c903_00a1_b2c3;
 const PATIENCE: Duration = Duration::from_secs(30);
 
 pub fn put(bytes: &mut [u8], offset: usize, field: &[u8]) {

@@ -1,19 +1,19 @@
 //! The target against a client that breaks the rules: over shared memory, Soft-RoCE and iWARP.
 
 mod client;
-mod rig;
 mod scenarios;
+mod scribbler;
 
+use millrace_lab::rig::Rig;
 use millrace_lab::{ADDRESS, Lab};
 use millrace_reactor::{DEFAULT_PINNED_BYTES, Reactor};
 use millrace_transport::{Census, Endpoint, census};
-use rig::Rig;
 
 const LITTLE_MEMORY: usize = 6 << 20;
 
 fn run(endpoint: Endpoint, pinned_bytes: usize, scenario: impl AsyncFnOnce(&Rig)) {
     Reactor::new(1 << 30).unwrap().block_on(async {
-        let rig = Rig::start(endpoint, pinned_bytes);
+        let rig = Rig::start(&[endpoint], pinned_bytes, Default::default());
         scenario(&rig).await;
         rig.target.shutdown().await;
     });
@@ -63,6 +63,11 @@ fn logins_past_the_memory_budget_are_refused() {
 #[test]
 fn channels_of_one_nexus_are_limited() {
     over_shm(DEFAULT_PINNED_BYTES, scenarios::channels_of_one_nexus_are_limited);
+}
+
+#[test]
+fn a_peer_that_corrupts_shared_memory_costs_only_its_connection() {
+    over_shm(DEFAULT_PINNED_BYTES, scribbler::corrupt_rings_and_packets);
 }
 
 #[test]

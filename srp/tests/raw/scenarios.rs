@@ -4,12 +4,12 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use futures_lite::future::zip;
+use millrace_lab::rig::{Rig, STRANGER, eventually};
 use millrace_reactor::sleep;
 use millrace_srp::target::MAX_CHANNELS_PER_NEXUS;
 use millrace_transport::{Access, MemoryModel, RemoteSegment};
 
 use crate::client::*;
-use crate::rig::{Rig, STRANGER, eventually};
 
 /// Long enough for a wrong answer to come; a right target gives none however long it is.
 const A_WHILE: Duration = Duration::from_millis(200);

@@ -9,6 +9,7 @@ mod fio;
 mod guest;
 mod lio;
 mod process;
+pub mod rig;
 mod shell;
 mod stock_initiator;
 

@@ -34,7 +34,8 @@ impl Responder {
         class: u8,
         answer: impl Fn(&Mad, &Arrival) -> Mad + Send + 'static,
     ) -> io::Result<Self> {
-        let port = umad::ports().into_iter().find(|it| (&it.device, it.number) == (device, *number));
+        let port =
+            umad::ports().into_iter().find(|it| (&it.device, it.number) == (device, *number));
         let port = port.ok_or(io::ErrorKind::NotFound)?;
         let agent = Agent::open(&port, class, 1, Role::Answers)?;
         let wanted = Arc::new(());
@@ -49,7 +50,12 @@ impl Responder {
     }
 }
 
-fn serve(port: &umad::Port, agent: &Agent, wanted: &Weak<()>, answer: impl Fn(&Mad, &Arrival) -> Mad) {
+fn serve(
+    port: &umad::Port,
+    agent: &Agent,
+    wanted: &Weak<()>,
+    answer: impl Fn(&Mad, &Arrival) -> Mad,
+) {
     while wanted.strong_count() > 0 {
         let (sender, request) = match agent.receive(STOP_LATENCY) {
             Ok((sender, true, bytes)) => (sender, Mad::from_start(&bytes)),

@@ -77,7 +77,8 @@ fn paths(from: &Port, destination: Option<Gid>) -> io::Result<Vec<PathRecord>> {
     if head.status() != 0 || stride < RECORD_LEN {
         return Ok(Vec::new());
     }
-    let records = table.get(RECORDS..).unwrap_or_default().chunks_exact(stride).map(Mad::from_start);
+    let records =
+        table.get(RECORDS..).unwrap_or_default().chunks_exact(stride).map(Mad::from_start);
     let read = |record: Mad| {
         let [lid, pkey] = [DESTINATION_LID, PKEY].map(|at| u16::from_be_bytes(record.field(at)));
         let address = Address::of_lid(lid, record.0[SERVICE_LEVEL] & 0x0f, index_of(pkey));

@@ -59,10 +59,21 @@ unsafe extern "C" {
     fn umad_release_ca(device: *mut RawDevice) -> c_int;
     fn umad_open_port(name: *const c_char, number: c_int) -> c_int;
     fn umad_close_port(port: c_int) -> c_int;
-    fn umad_register(port: c_int, class: c_int, version: c_int, rmpp: u8, methods: *mut c_long)
-    -> c_int;
-    fn umad_send(port: c_int, agent: c_int, packet: *mut u8, len: c_int, ms: c_int, retries: c_int)
-    -> c_int;
+    fn umad_register(
+        port: c_int,
+        class: c_int,
+        version: c_int,
+        rmpp: u8,
+        methods: *mut c_long,
+    ) -> c_int;
+    fn umad_send(
+        port: c_int,
+        agent: c_int,
+        packet: *mut u8,
+        len: c_int,
+        ms: c_int,
+        retries: c_int,
+    ) -> c_int;
     fn umad_recv(port: c_int, packet: *mut u8, len: *mut c_int, ms: c_int) -> c_int;
 }
 
@@ -129,7 +140,8 @@ pub(super) fn ports() -> Vec<Port> {
             let found = device.ports.iter().filter_map(|port| port.as_ref());
             ports.extend(found.filter(|_| device.node_type != NODE_RNIC).filter_map(|raw| {
                 let text = |name: &[c_char]| CStr::from_ptr(name.as_ptr()).to_string_lossy();
-                let pkeys = raw.pkeys.as_ref().map(|it| slice::from_raw_parts(it, raw.pkey_count as _));
+                let pkeys =
+                    raw.pkeys.as_ref().map(|it| slice::from_raw_parts(it, raw.pkey_count as _));
                 let [prefix, guid] = [raw.gid_prefix, raw.guid].map(u64::from_be).map(u128::from);
                 Some(Port {
                     device: text(&raw.device).into_owned(),
@@ -149,7 +161,9 @@ pub(super) fn ports() -> Vec<Port> {
 
 pub(super) enum Role {
     /// Long answers are reassembled if `segmented`.
-    Asks { segmented: bool },
+    Asks {
+        segmented: bool,
+    },
     Answers,
 }
 
@@ -180,7 +194,8 @@ impl Agent {
         };
         // SAFETY: the port is open, and the mask is null or 128 bits long.
         let header_len = unsafe {
-            agent.id = umad_register(handle, class.into(), version.into(), segmented.into(), methods);
+            agent.id =
+                umad_register(handle, class.into(), version.into(), segmented.into(), methods);
             umad_size()
         };
         if agent.id < 0 {
@@ -195,10 +210,13 @@ impl Agent {
     /// With a `limit`, the kernel retries and then hands the request back.
     pub fn send(&self, to: Address, mad: &Mad, limit: Duration) -> io::Result<()> {
         let address = Address { qkey: GENERAL_QKEY.into(), ..to };
-        let mut packet = [Header { address, ..FromZeros::new_zeroed() }.as_bytes(), &mad.0].concat();
+        let mut packet =
+            [Header { address, ..FromZeros::new_zeroed() }.as_bytes(), &mad.0].concat();
         let (len, retries) = (MAD_LEN.try_into().expect("small"), c_int::from(TRIES - 1));
         // SAFETY: the packet is a header and `len` bytes.
-        match unsafe { umad_send(self.port, self.id, packet.as_mut_ptr(), len, millis(limit), retries) } {
+        match unsafe {
+            umad_send(self.port, self.id, packet.as_mut_ptr(), len, millis(limit), retries)
+        } {
             0.. => Ok(()),
             _ => Err(io::Error::last_os_error()),
         }
@@ -211,11 +229,16 @@ impl Agent {
             let mut packet = vec![0; size_of::<Header>() + room];
             let mut len = c_int::try_from(room).expect("limited");
             // SAFETY: the packet has room for a header and `len` bytes.
-            let code = unsafe { umad_recv(self.port, packet.as_mut_ptr(), &raw mut len, millis(limit)) };
+            let code =
+                unsafe { umad_recv(self.port, packet.as_mut_ptr(), &raw mut len, millis(limit)) };
             match (-code, usize::try_from(len).unwrap_or(0)) {
                 (..=0, len) => {
                     let (header, data) = Header::read_from_prefix(&packet).expect("it has room");
-                    return Ok((header.address, header.status == 0, data[..len.min(room)].to_vec()));
+                    return Ok((
+                        header.address,
+                        header.status == 0,
+                        data[..len.min(room)].to_vec(),
+                    ));
                 }
                 (libc::ENOSPC, needed) if (room + 1..=MAX_ANSWER_LEN).contains(&needed) => {
                     room = needed;

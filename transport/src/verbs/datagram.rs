@@ -92,7 +92,8 @@ impl DatagramPair {
             )?;
         }
         (route.is_global, route.port_num) = (1, port.number);
-        (route.grh.dgid.raw, route.grh.sgid_index, route.grh.hop_limit) = (to.octets(), sgid_index, 64);
+        (route.grh.dgid.raw, route.grh.sgid_index, route.grh.hop_limit) =
+            (to.octets(), sgid_index, 64);
         // SAFETY: the domain is alive.
         this.destination = made(unsafe { ibv_create_ah(pd, &raw mut route) })?.as_ptr();
         (0..RECEIVES).try_for_each(|slot| this.post_receive(slot))?;
@@ -104,11 +105,14 @@ impl DatagramPair {
     }
 
     fn post_receive(&self, slot: u8) -> io::Result<()> {
-        let mut into = ibv_sge { addr: self.slot(slot) as u64, length: SLOT_LEN.into(), lkey: self.key };
+        let mut into =
+            ibv_sge { addr: self.slot(slot) as u64, length: SLOT_LEN.into(), lkey: self.key };
         let (wr_id, next) = (slot.into(), ptr::null_mut());
         let mut request = ibv_recv_wr { wr_id, next, sg_list: &raw mut into, num_sge: 1 };
         // SAFETY: the slot is in registered memory that outlives the queue pair.
-        checked(unsafe { ibv_post_recv(self.pair.as_ptr(), &raw mut request, &mut ptr::null_mut()) })
+        checked(unsafe {
+            ibv_post_recv(self.pair.as_ptr(), &raw mut request, &mut ptr::null_mut())
+        })
     }
 
     fn send(&self, mad: &Mad) -> io::Result<()> {
@@ -135,9 +139,12 @@ impl DatagramPair {
                 let mut answer = None;
                 self.queue.poll(|completion| {
                     let arrived = completion.status == ibv_wc_status::IBV_WC_SUCCESS;
-                    if let (Ok(slot @ ..RECEIVES), true) = (u8::try_from(completion.wr_id), arrived) {
+                    if let (Ok(slot @ ..RECEIVES), true) = (u8::try_from(completion.wr_id), arrived)
+                    {
                         // SAFETY: the slot has room for a route header and a datagram.
-                        let mad = Mad(unsafe { self.slot(slot).add(ROUTE_HEADER_LEN).cast::<[u8; MAD_LEN]>().read() });
+                        let mad = Mad(unsafe {
+                            self.slot(slot).add(ROUTE_HEADER_LEN).cast::<[u8; MAD_LEN]>().read()
+                        });
                         answer = Some(mad).filter(|mad| mad.answers(request)).or(answer.take());
                         drop(self.post_receive(slot));
                     }
