@@ -1,3 +1,4 @@
 //! Whole-product tests that need no guest, in one executable to save link time.
 
+mod load;
 mod start;

@@ -165,13 +165,23 @@ impl HostDevice {
         pollers: &Pollers,
         settings: &HostSettings,
     ) -> Result<Self, HostError> {
+        Self::start_or_recover(bdev, pollers, settings, || ())
+    }
+
+    /// The same. If a dead process's device is taken over, `on_recovery` runs before its I/O does.
+    pub fn start_or_recover(
+        bdev: Arc<dyn Bdev>,
+        pollers: &Pollers,
+        settings: &HostSettings,
+        on_recovery: impl FnOnce(),
+    ) -> Result<Self, HostError> {
         let (driver, block_len) = (settings.driver, bdev.geometry().block_len);
         if block_len as usize > rustix::param::page_size() {
             return Err(HostError::BlockLen(block_len));
         }
         let (serving, served) = mpsc::channel();
         let Started { number, recovered, mut bytes, mut resize } = match driver {
-            Driver::Ublk => ublk::start(&bdev, pollers, settings, serving)?,
+            Driver::Ublk => ublk::start(&bdev, pollers, settings, serving, on_recovery)?,
             Driver::Nbd => nbd::start(&bdev, pollers, settings.number, serving)?,
         };
         let (living, alive) = async_channel::bounded(1);

@@ -1,12 +1,20 @@
 //! fio, for verified I/O and for measuring.
 
 use std::fmt::Display;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
 use crate::{Process, Signal, read, wait_until};
+
+/// Our fio engine, which `./dev test` builds beside the program under test.
+#[track_caller]
+pub fn fio_engine() -> PathBuf {
+    let path = crate::millrace_path().with_file_name("millrace-fio.so");
+    assert!(path.exists(), "{} is missing; run fio/build", path.display());
+    path
+}
 
 /// One run of fio. It takes seconds to start in the guest, so give it many jobs: they run one
 /// after another. Options are written as in a job file, with spaces between them, and the

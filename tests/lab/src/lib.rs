@@ -14,7 +14,7 @@ mod shell;
 mod stock_initiator;
 
 pub use daemon::{Counters, Daemon, millrace_path};
-pub use fio::{Fio, FioJob, RunningFio};
+pub use fio::{Fio, FioJob, RunningFio, fio_engine};
 pub use guest::{ADDRESS, ADDRESS_V6, Lab, in_guest, node_guid, out_dir, rdma_device};
 pub use lio::{Lio, LioStore};
 pub use process::Process;

@@ -99,6 +99,7 @@ pub fn start(
     pollers: &Pollers,
     settings: &HostSettings,
     serving: Serving,
+    on_recovery: impl FnOnce(),
 ) -> Result<Started, HostError> {
     let mut control = open_control()?;
     let (label, mut shape) = (Label::new(settings.recovery.as_ref()), parameters(&bdev.geometry()));
@@ -111,6 +112,7 @@ pub fn start(
         None => add(&mut control, label, pollers, settings)?,
     };
     let (number, recovered) = (info.number, orphan.is_some());
+    recovered.then(on_recovery);
     let action = format!("start {}", Driver::Ublk.path(number).display());
     let mut launch = || {
         if info.flags & control::USER_COPY == 0 {

@@ -1,0 +1,104 @@
+//! `bench`, `demo` and the fio engine, over shared memory.
+
+use millrace_lab::*;
+use serde_json::Value;
+
+fn target() -> (Daemon, String) {
+    let daemon = Daemon::start(
+        r#"
+        [[bdev]]
+        name = "file"
+        kind = "file"
+        path = "$DIR/disk.img"
+        size = "32MiB"
+
+        [[bdev]]
+        name = "null"
+        kind = "null"
+        size = "32MiB"
+
+        [[srp]]
+        name = "store"
+        listen = ["shm:$DIR/srp.sock"]
+        luns = { 0 = "file", 1 = "null" }
+        "#,
+    );
+    let url = format!("shm:{}/srp.sock?lun=", daemon.dir().display());
+    (daemon, url)
+}
+
+#[test]
+fn bench_measures_verifies_and_refuses() {
+    let (mut daemon, url) = target();
+    let bench =
+        |lun, options: &str| format!("millrace bench '{url}{lun}' --runtime 200ms {options}");
+    let mixed = "--rw randrw --rwmixread 70 --bs 12k --numjobs 2 --verify --overwrite --json";
+    let report: Value = serde_json::from_str(&sh(bench(0, mixed))).unwrap();
+    for field in [
+        "/iops",
+        "/bytes_per_sec",
+        "/max_it_iu_size",
+        "/verified_bytes",
+        "/write/ios",
+        "/latency_ns/mean",
+    ] {
+        assert!(report.pointer(field).unwrap().as_f64().unwrap() > 0.0, "{field} in {report}");
+    }
+    let latency = ["p50", "p99", "p999"].map(|it| report["latency_ns"][it].as_u64().unwrap());
+    assert!(latency.is_sorted() && report["errors"] == 0, "{report}");
+    assert!(
+        sh(bench(0, "--rw write --bs 8MiB --iodepth 2 --verify --overwrite"))
+            .ends_with("errors:   0")
+    );
+
+    for (lun, options, cause) in [
+        (0, "--rw randwrite", "add --overwrite"),
+        (0, "--bs 1000", "512-byte blocks"),
+        (0, "--size 1G", "past the end"),
+        (7, "", "LUN 7"),
+        (1, "--rw write --verify --overwrite", "not what was written"),
+    ] {
+        let refusal = sh_fails(bench(lun, options));
+        assert!(refusal.contains(cause), "{refusal}");
+    }
+    daemon.stop();
+}
+
+#[test]
+fn the_demo_needs_no_root_and_little_locked_memory() {
+    let demo = sh(r#"
+        folder=$(mktemp -d) && trap 'rm -r "$folder"' EXIT
+        chmod 755 "$folder" && cp "$(command -v millrace)" "$folder/"
+        ulimit -l 8192
+        ((EUID)) || nobody='setpriv --reuid 65534 --regid 65534 --clear-groups'
+        timeout -k 5 120 ${nobody:-} env -i "$folder/millrace" demo"#);
+    assert!(demo.contains("verified, 0 errors") && demo.matches("IOPS").count() == 4, "{demo}");
+}
+
+#[test]
+fn the_fio_engine_runs_its_examples_and_reports_failure() {
+    let (mut daemon, url) = target();
+    let engine = fio_engine();
+    let fio = |lun, arguments: &str| {
+        let examples = concat!(env!("CARGO_MANIFEST_DIR"), "/fio/examples");
+        format!(
+            "cd {examples:?}; ENGINE={engine:?} URL='{url}{lun}' timeout -k 5 120 fio {arguments}"
+        )
+    };
+    sh(fio(0, "verify.fio"));
+    sh(fio(0, "<(sed s/runtime=5/runtime=200ms/ randread.fio)"));
+    assert!(sh_fails(fio(1, "verify.fio")).contains("verify"));
+    assert!(sh_fails(fio(7, "verify.fio")).contains("LUN 7"));
+
+    let jobs = Fio::verified(format!("{url}0"))
+        .options(format!("ioengine=external:{}", engine.display()))
+        .job("bs=8m iodepth=2 sync=1")
+        .job("bs=512 iodepth=64 size=1m offset_increment=1m numjobs=2 fsync=100")
+        .job("rw=trim bs=1m verify=0");
+    assert_eq!(jobs.run().len(), 4);
+    assert_eq!(
+        sh(format!("stat -c %b {:?}", daemon.dir().join("disk.img"))).parse::<u32>().unwrap() / 64,
+        0
+    );
+    daemon.stop();
+}
