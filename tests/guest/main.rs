@@ -1,4 +1,5 @@
 //! Every test that boots a guest, in one executable to save link time. One module a topic.
 
+mod initiator;
 mod lab;
 mod stock_initiator;

@@ -4,15 +4,18 @@
 //! [`sh`], [`Process`], [`Daemon`], [`Fio`] and [`bench`] also work outside the guest.
 
 pub mod bench;
+mod cable;
 mod daemon;
 mod fio;
 mod guest;
 mod lio;
+pub mod load;
 mod process;
 pub mod rig;
 mod shell;
 mod stock_initiator;
 
+pub use cable::Cable;
 pub use daemon::{Counters, Daemon, millrace_path};
 pub use fio::{Fio, FioJob, RunningFio, fio_engine};
 pub use guest::{ADDRESS, ADDRESS_V6, Lab, in_guest, node_guid, out_dir, rdma_device};

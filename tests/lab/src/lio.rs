@@ -38,15 +38,41 @@ impl Lio {
         let store = create_store(store);
         // Without this folder, reservations report failure.
         make_dir(Path::new(&read(format!("{ROOT}/dbroot"))).join("pr"));
+        Self::listen(port, store)
+    }
+
+    fn listen(port: u16, store: PathBuf) -> Self {
         make_dir(format!("{ROOT}/srpt"));
         write(format!("{ROOT}/srpt/discovery_auth/rdma_cm_port"), port.to_string());
-        let gid = read(format!("/sys/class/infiniband/{}/ports/1/gids/0", rdma_device()));
+        Self::serve(port, store, rdma_device())
+    }
+
+    /// Serves the same LUN on another RDMA device too, with ACLs of its own.
+    pub fn on_device(&self, device: &str) -> Self {
+        Self::serve(self.port, self.store.clone(), device)
+    }
+
+    fn serve(port: u16, store: PathBuf, device: &str) -> Self {
+        let gid = read(format!("/sys/class/infiniband/{device}/ports/1/gids/0"));
         let group = make_dir(format!("{ROOT}/srpt/0x{}/tpgt_1", gid.replace(':', "")));
         symlink(&store, make_dir(group.join("lun/lun_0")).join("disk")).expect("link the LUN");
         let lio = Self { port, group, store };
         lio.allow(&format!("{:016x}{}", 0, &gid.replace(':', "")[16..]));
         lio.set_enabled(true);
         lio
+    }
+
+    /// Unloads ib_srpt, and serves the same LUN again with other module options and no ACL added.
+    pub fn reload(self, module_options: &str) -> Self {
+        self.set_enabled(false);
+        sh(format!(
+            "cd {}
+            rm acls/*/lun_0/disk; rmdir acls/*/lun_0 acls/*; rm lun/lun_0/disk; rmdir lun/lun_0
+            cd {ROOT}; rmdir srpt/0x*/tpgt_1 srpt/0x* srpt
+            rmmod ib_srpt; modprobe ib_srpt {module_options}",
+            self.group.display()
+        ));
+        Self::listen(self.port, self.store)
     }
 
     /// Admits an initiator port ID, given as 32 hex digits.

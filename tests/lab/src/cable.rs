@@ -1,0 +1,41 @@
+//! A second RoCE link that can be cut. Traffic of `rxe0` to itself never reaches a queue that
+//! could drop it.
+
+use crate::guest::require_guest;
+use crate::sh;
+
+/// A veth pair with a Soft-RoCE device on each end.
+pub struct Cable(());
+
+impl Cable {
+    pub const HOST_ADDRESS: &str = "198.51.100.2";
+    pub const TARGET_ADDRESS: &str = "198.51.100.1";
+    pub const TARGET_DEVICE: &str = "rxe_target";
+
+    pub fn lay() -> Self {
+        require_guest();
+        sh(format!(
+            "modprobe -a veth sch_netem
+            ip link add host mtu 9000 type veth peer name target mtu 9000
+            ip address add {}/24 dev host
+            ip address add {}/24 dev target
+            for end in host target; do
+              echo 1 >/proc/sys/net/ipv4/conf/$end/accept_local
+              ip link set $end up
+              rdma link add rxe_$end type rxe netdev $end
+            done",
+            Self::HOST_ADDRESS,
+            Self::TARGET_ADDRESS
+        ));
+        Self(())
+    }
+
+    /// Drops every packet, with no notice to either end.
+    pub fn cut(&self) {
+        sh("printf 'qdisc add dev %s root netem loss 100%%\\n' host target | tc -batch -");
+    }
+
+    pub fn mend(&self) {
+        sh("printf 'qdisc delete dev %s root\\n' host target | tc -batch -");
+    }
+}
