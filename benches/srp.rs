@@ -1,9 +1,9 @@
-//! The stock initiator against our target and against LIO, in one guest.
+//! The stock initiator to LIO and to our target, and our initiator to our target, in one guest.
 
 use std::thread::sleep;
 use std::time::Duration;
 
-use millrace_lab::bench::{Comparison, seconds};
+use millrace_lab::bench::{Comparison, iops, seconds};
 use millrace_lab::{Daemon, Fio, Lab, Lio, LioStore, Login};
 
 const GUID: &str = "0002c90300a1b2c3";
@@ -32,9 +32,10 @@ fn main() {
         let theirs = Lio::start(5556, LioStore::Ram { size_mib: 256 }).login().connect().disk(0);
         let fill = "rw=write bs=256k iodepth=8";
         Fio::new(&ours).job(fill).job(format!("{fill} filename={theirs}")).run();
-        Comparison::new("IOPS from ib_srp, 256 MiB RAM disk", WORKLOADS.map(|(name, _)| name))
-            .contender("LIO", || measure(&theirs))
-            .contender("Millrace", || measure(&ours))
+        Comparison::new("IOPS, 256 MiB RAM disk", WORKLOADS.map(|(name, _)| name))
+            .contender("ib_srp to LIO", || measure(&theirs))
+            .contender("ib_srp to Millrace", || measure(&ours))
+            .contender("Millrace to Millrace", || WORKLOADS.map(from_our_initiator).into())
             .run();
         at_rest(&daemon);
     });
@@ -44,6 +45,11 @@ fn measure(disk: &str) -> Vec<f64> {
     let timing = format!("time_based runtime={} ramp_time=300ms norandommap", seconds());
     let fio = WORKLOADS.iter().fold(Fio::new(disk).options(timing), |fio, (_, job)| fio.job(job));
     fio.run().iter().map(|job| job.iops).collect()
+}
+
+fn from_our_initiator((_, job): (&str, &str)) -> f64 {
+    let options: Vec<_> = job.split(' ').map(|option| format!("--{option}")).collect();
+    iops(&format!("srp://192.0.2.1/{GUID}/0"), &options.join(" "))
 }
 
 fn at_rest(daemon: &Daemon) {

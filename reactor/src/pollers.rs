@@ -67,6 +67,7 @@ impl Poller {
             Err(error) => drop(report.send(Err(error))),
             Ok(mut reactor) => {
                 drop(report.send(Ok(gettid().as_raw_nonzero().get())));
+                let _fuse = AbortOnPanic;
                 reactor.block_on(async {
                     while let Ok(letter) = letters.recv().await {
                         letter();
@@ -123,6 +124,17 @@ impl Poller {
         let (sender, receiver) = oneshot::channel();
         self.spawn(move || async move { drop(sender.send(make().await)) }).await?;
         receiver.await.map_err(|_| PollerGone)
+    }
+}
+
+/// A process that has lost a poller would accept work that nobody does.
+struct AbortOnPanic;
+
+impl Drop for AbortOnPanic {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            std::process::abort();
+        }
     }
 }
 

@@ -12,6 +12,17 @@ pub fn seconds() -> usize {
     setting("BENCH_SECONDS", 3)
 }
 
+/// One round of `millrace bench`, on the second core.
+pub fn iops(url: &str, options: &str) -> f64 {
+    let timing = format!("--runtime {} --ramp_time 300ms", seconds());
+    let json = crate::sh(format!(
+        "taskset -c 1 millrace bench '{url}' {options} {timing} --overwrite --json"
+    ));
+    let report: serde_json::Value = serde_json::from_str(&json).expect("a report");
+    assert_eq!(report["errors"], 0);
+    report["iops"].as_f64().expect("a figure")
+}
+
 fn setting(name: &str, default: usize) -> usize {
     let Ok(text) = env::var(name) else { return default };
     text.parse().ok().filter(|&n| n > 0).unwrap_or_else(|| panic!("{name} is a number above 0"))

@@ -15,6 +15,7 @@ use crate::wait_until;
 pub const INITIATOR_ID: &str = "00000000000000a10000000000000001";
 
 pub fn try_connect(urls: &[impl AsRef<str>]) -> Result<Arc<RemoteDisk>, ConnectError> {
+    drop(tracing_subscriber::fmt().with_writer(std::io::stderr).try_init());
     let urls: Vec<LunUrl> = urls.iter().map(|url| url.as_ref().parse().expect("a URL")).collect();
     let state_dir = std::env::temp_dir().join("millrace-initiator");
     RemoteDisk::connect(&urls, ConnectSettings { state_dir, ..Default::default() })

@@ -20,7 +20,7 @@ use crate::mkey_cache::{LocalKeys, MkeyCache};
 use crate::{Access, Limits};
 
 /// Devices do not say how much they take inline, and refuse a queue pair that asks for more.
-const INLINE_LENS: [u32; 4] = [128, 96, 48, 0];
+const INLINE_LENS: [u32; 5] = [128, 96, 64, 48, 0];
 
 /// Keeps alive all that the queue pair refers to. Dropping it can block.
 struct RawPair {
