@@ -1,5 +1,5 @@
 //! Whole-product tests that need no guest, in one executable to save link time.
 
-mod load;
 mod infiniband;
+mod load;
 mod start;

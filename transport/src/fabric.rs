@@ -89,8 +89,8 @@ pub(crate) enum Fault {
     Failed(&'static str),
 }
 
-/// One reliable connection's queues, on its poller. Requests of a queue complete in order.
-/// Dropping it destroys it.
+/// One reliable connection's queues, on its poller. Requests of a queue complete in order,
+/// except that others may overtake a READ. Dropping it destroys it.
 pub(crate) trait QueuePair {
     /// An error may leave part of `requests` posted.
     ///

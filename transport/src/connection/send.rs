@@ -65,9 +65,7 @@ impl Connection {
         let key = self.0.cache.local_key(&buf).expect("a buffer of this connection");
         self.0.room().await?;
         let work = Work::Read { local: span(&buf, key), address: from.address, key: from.key };
-        let ticket = self.0.push(work, Some(buf));
-        self.0.sends.borrow_mut().signal_last();
-        Ok(ticket)
+        Ok(self.0.push(work, Some(buf)))
     }
 
     /// Waits for a request to end. On failure that is when the fabric has let go of all memory.
@@ -191,7 +189,7 @@ impl Shared {
                 self.room.wake_all();
             }
             Err(fault) => {
-                sends.reaped = number.min(sends.posted);
+                sends.reaped = sends.reaped.max(number.min(sends.posted));
                 self.note_fault(fault);
             }
         }

@@ -23,6 +23,10 @@ pub(super) struct SendQueue {
     pub next_slot: usize,
     /// Someone needs to hear that the requests so far have ended.
     pub wants_signal: bool,
+    /// The highest that has succeeded, and the READs that have not. On iWARP a later request can
+    /// complete while a READ still awaits its data.
+    highest_success: u64,
+    open_reads: VecDeque<u64>,
     pub batch: Vec<SendRequest>,
     lent: VecDeque<(u64, Buf)>,
     waiters: VecDeque<(u64, Waker)>,
@@ -39,6 +43,8 @@ impl SendQueue {
             reaped: 0,
             next_slot: 0,
             wants_signal: false,
+            highest_success: 0,
+            open_reads: VecDeque::with_capacity(depth),
             batch: Vec::with_capacity(depth),
             lent: VecDeque::with_capacity(depth),
             waiters: VecDeque::with_capacity(depth),
@@ -61,8 +67,12 @@ impl SendQueue {
         self.next_slot =
             if self.next_slot as u64 + 1 == self.depth { 0 } else { self.next_slot + 1 };
         self.batch.push(SendRequest { id, signalled: false, work });
+        if matches!(work, Work::Read { .. }) {
+            self.open_reads.push_back(self.queued);
+            self.signal_last();
+        }
         if let Some(buf) = buf {
-            self.wants_signal |= buf.is_pooled();
+            self.wants_signal |= buf.is_pooled() && self.signalled < self.queued;
             self.lent.push_back((self.queued, buf));
         }
     }
@@ -89,12 +99,16 @@ impl SendQueue {
     /// The full number of a request in flight, from the low bits that its completion carries.
     #[inline]
     pub fn number_of(&self, low_bits: u32) -> u64 {
-        self.reaped + (u64::from(low_bits).wrapping_sub(self.reaped) & u64::from(u32::MAX))
+        self.succeeded + (u64::from(low_bits).wrapping_sub(self.succeeded) & u64::from(u32::MAX))
     }
 
     #[inline]
     pub fn succeed(&mut self, number: u64) {
-        (self.succeeded, self.reaped) = (number, number);
+        self.open_reads.pop_front_if(|read| *read == number);
+        self.highest_success = self.highest_success.max(number);
+        let before_reads = self.open_reads.front().map_or(u64::MAX, |read| read - 1);
+        let number = self.highest_success.min(before_reads);
+        (self.succeeded, self.reaped) = (number, self.reaped.max(number));
         while self.lent.pop_front_if(|(lent_by, _)| *lent_by <= number).is_some() {}
         while let Some((_, waker)) = self.waiters.pop_front_if(|(awaited, _)| *awaited <= number) {
             waker.wake();
@@ -115,5 +129,23 @@ impl SendQueue {
         self.batch.clear();
         self.waiters.drain(..).for_each(|(_, waker)| waker.wake());
         std::mem::take(&mut self.lent)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fabric::Span;
+
+    #[test]
+    fn a_read_is_not_taken_for_done_when_a_later_send_is() {
+        let (local, mut queue) = (Span::EMPTY, SendQueue::new(8));
+        queue.push(1, Work::Write { local, address: 0, key: 0 }, None);
+        queue.push(2, Work::Read { local, address: 0, key: 0 }, None);
+        queue.push(3, Work::Send { head: local, body: local, invalidate: None }, None);
+        queue.succeed(queue.number_of(3));
+        assert_eq!(queue.succeeded, 1);
+        queue.succeed(queue.number_of(2));
+        assert_eq!(queue.succeeded, 3);
     }
 }
