@@ -12,7 +12,7 @@ use millrace_reactor::{HOUSEKEEPING, Idling, MAX_BUFFER_LEN, Region, Source, unb
 use rustix::net::{self, SendFlags, Shutdown};
 
 use super::control::{self, Packet};
-use super::ring::{Direction, Ring};
+use super::ring::{Direction, MAX_MESSAGES, Ring};
 use crate::census::{self, Counted};
 use crate::connection::Switchboard;
 use crate::fabric::{Fault, QueuePair, ReceiveRequest, SendRequest, Span, Work};
@@ -37,8 +37,8 @@ pub(super) struct Pair {
     inbound: RefCell<Ring>,
     outbound: RefCell<Ring>,
     receives: RefCell<VecDeque<ReceiveRequest>>,
-    /// The latest signalled send that is done and not yet reported; it stands for the earlier ones.
-    sent: Cell<Option<u64>>,
+    /// The signalled requests that are done and not yet reported.
+    sent: RefCell<Vec<u64>>,
     /// Sorted by key.
     pools: RefCell<Vec<Pool>>,
     _counted: Counted,
@@ -63,7 +63,7 @@ impl Pair {
             inbound: RefCell::new(Ring::new(rings.clone(), inbound)),
             outbound: RefCell::new(Ring::new(rings.clone(), outbound)),
             receives: RefCell::new(VecDeque::with_capacity(receives)),
-            sent: Cell::new(None),
+            sent: RefCell::new(Vec::with_capacity(MAX_MESSAGES)),
             pools: RefCell::default(),
             _counted: Counted::new(&census::QUEUE_PAIRS),
         });
@@ -134,7 +134,7 @@ impl QueuePair for Pair {
             // SAFETY: the caller's contract.
             unsafe { carry_out(request.work, &mut ring, &pools) }.map_err(io::Error::other)?;
             if request.signalled {
-                self.sent.set(Some(request.id));
+                self.sent.borrow_mut().push(request.id);
             }
         }
         if ring.must_wake_reader() {
@@ -178,8 +178,9 @@ impl Source for Pair {
         if !self.live.get() {
             return false;
         }
-        let mut found =
-            self.sent.take().inspect(|&id| self.switchboard.complete(id, Ok(0))).is_some();
+        let mut sent = self.sent.borrow_mut();
+        let mut found = !sent.is_empty();
+        sent.drain(..).for_each(|id| self.switchboard.complete(id, Ok(0)));
         let (mut ring, mut receives) = (self.inbound.borrow_mut(), self.receives.borrow_mut());
         for _ in 0..BATCH {
             let Some(&ReceiveRequest { id, into }) = receives.front() else { break };
