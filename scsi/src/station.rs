@@ -123,7 +123,9 @@ impl Station {
         let weak = Rc::downgrade(&station);
         STATIONS.with_borrow_mut(|all| all.insert(key, weak.clone()));
         spawn(async move {
-            while let (Ok(letter), Some(station)) = (letters.recv().await, weak.upgrade()) {
+            while let Ok(letter) = letters.recv().await {
+                // Every letter is taken out, since one that is left would never be answered.
+                let Some(station) = weak.upgrade() else { continue };
                 spawn(async move {
                     station.obey(&letter.order).await;
                     drop((station, letter));
