@@ -9,8 +9,10 @@
 pub mod cdb;
 mod commands;
 mod context;
+mod journal;
 mod lun;
 mod nexus;
+mod persistence;
 mod ports;
 mod quiesce;
 pub mod reply;
@@ -26,8 +28,8 @@ mod wire;
 
 pub use lun::{Access, Lun, LunMap};
 pub use nexus::{Nexus, NexusId};
+pub use persistence::{Persistence, Record};
 pub use ports::{AccessState, PortGroup};
-pub use reservations::{Persistence, ReservationStore};
 pub use sense::{Code, Field, Sense, SenseData, SenseKey, Status};
 pub use session::{Link, Session, TaskFunction, TaskResponse};
 pub use task::{Ending, Outcome, Task, TaskAttribute};

@@ -102,6 +102,8 @@ pub(crate) struct State {
     pub reserved_by: Option<Login>,
     pub ports: Ports,
     pub failures: Failures,
+    /// The journal could not be cleared, so the next start would undo any further write there.
+    pub awaits_undo: bool,
     /// Present if the unit's machine lost power.
     told_of_power_loss: Option<HashSet<NexusId>>,
     pub holds: Holds,
@@ -131,6 +133,7 @@ impl State {
             reserved_by: None,
             ports: Ports::default(),
             failures: Failures::default(),
+            awaits_undo: false,
             told_of_power_loss: lost_power.then(HashSet::new),
             holds: Holds::default(),
             stations: Vec::new(),
@@ -182,7 +185,7 @@ impl State {
     fn grants(&self, login: Login, access: Access) -> Needs {
         let Some(host) = self.hosts.get(&login) else { return Needs::empty() };
         let (path, port) = (host.id.path(), self.ports.state_of(host.id.port));
-        let is_protected = self.geometry.read_only || self.modes.write_protect;
+        let is_protected = self.geometry.read_only || self.modes.write_protect || self.awaits_undo;
         let granted = [
             (Needs::ATTENTION, host.attentions.is_empty()),
             (

@@ -263,7 +263,10 @@ impl Seat {
         let mut _hold = None;
         if self.attachment.view().held {
             _hold = Box::pin(self.queue_behind_holds(span)).await?;
-            // The holder may have turned the write cache off.
+            // The holder may have protected the medium, or turned the write cache off.
+            if !matches!(request, Request::Read { .. }) {
+                self.require(Needs::WRITABLE)?;
+            }
             if let Request::Write { stability, .. } = &mut request
                 && !self.attachment.view().modes.write_cache
             {

@@ -11,7 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 use crate::ports::Ports;
 use crate::quiesce::{Hold, Span};
 use crate::state::State;
-use crate::{Code, Persistence, PortGroup};
+use crate::{Code, Persistence, PortGroup, journal};
 
 /// What hosts know a disk by. Text is cut to its field, and only printable ASCII is kept.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,8 +42,9 @@ pub struct UnitSettings {
     /// The machine went down uncleanly, so writes that were not flushed may be gone. Each host is
     /// told once, with POWER ON OCCURRED.
     pub lost_power: bool,
-    /// Without it, reservations last as long as the unit, which suits a disk that does too.
-    pub reservations: Option<Persistence>,
+    /// Without it, reservations last as long as the unit, which suits a disk that does too, and
+    /// there is no WRITE ATOMIC.
+    pub persistence: Option<Persistence>,
 }
 
 /// Make one for each disk, however many hosts and targets share it. Units are equal only to
@@ -57,6 +58,8 @@ pub struct LogicalUnit {
     pub(crate) persistence: Option<Persistence>,
     /// Held from working out a change of reservations until it is stored and in force.
     pub(crate) reserving: async_lock::Mutex<()>,
+    /// Held while the journal has an entry.
+    pub(crate) journalling: async_lock::Mutex<()>,
 }
 
 /// While this lives, no command reads or changes the unit's blocks: they wait.
@@ -70,23 +73,25 @@ impl LogicalUnit {
         Self::with_settings(bdev, identity, UnitSettings::default()).expect("nothing is loaded")
     }
 
-    /// May block. Fails if stored reservations cannot be read.
+    /// May block. Fails if what was stored cannot be read or acted on.
     pub fn with_settings(
         bdev: Arc<dyn Bdev>,
         identity: Identity,
         settings: UnitSettings,
     ) -> io::Result<Arc<Self>> {
         let mut state = State::new(bdev.geometry(), settings.lost_power);
-        if let Some(persistence) = &settings.reservations {
-            state.reservations = persistence.load()?;
+        if let Some(persistence) = &settings.persistence {
+            state.reservations = persistence.load_reservations()?;
+            journal::recover(&*persistence.journal, &bdev)?;
         }
         Ok(Arc::new(Self {
             bdev,
             identity,
             state: Mutex::new(state),
             version: AtomicU64::new(0),
-            persistence: settings.reservations,
+            persistence: settings.persistence,
             reserving: async_lock::Mutex::new(()),
+            journalling: async_lock::Mutex::new(()),
         }))
     }
 

@@ -17,9 +17,10 @@ mod logging;
 mod memlock;
 mod port_groups;
 mod portals;
-mod reservations;
+
 mod serve;
 mod state_dir;
 mod targets;
+mod unit_records;
 
 pub use serve::{ServeError, serve};

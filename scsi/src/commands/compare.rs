@@ -2,17 +2,21 @@
 //!
 //! Each takes its data from the host before it holds a range, so a slow host holds up nobody.
 
+use std::sync::Arc;
+
 use millrace_bdev::{Request, Stability};
-use millrace_reactor::{Buf, yield_now};
+use millrace_reactor::{Buf, unblock, warn_limited, yield_now};
 
 use super::provisioning::WRITING_STEP;
 use super::read_write::{decode, locate, stability, transfer_len};
 use crate::context::Context;
+use crate::journal::Entry;
 use crate::quiesce::{Hold, Span};
+use crate::state::Needs;
 use crate::task::{Done, Seat, Stop};
 use crate::transfer::CHUNK_LEN;
 use crate::wire::be64;
-use crate::{Code, Sense, SenseKey};
+use crate::{Code, Record, Sense, SenseKey};
 
 /// Fails with the place of the first difference in the data-out, of which `before` bytes precede
 /// `expected`.
@@ -74,6 +78,61 @@ pub async fn compare_and_write(context: Context<'_>) -> Done {
 
 pub fn max_compare_blocks(context: &Context<'_>) -> u8 {
     (CHUNK_LEN >> context.view().block_shift).try_into().unwrap_or(u8::MAX)
+}
+
+pub fn max_atomic_blocks(context: &Context<'_>) -> u64 {
+    let most = (CHUNK_LEN as u64 >> context.view().block_shift).min(256);
+    context.unit().persistence.as_ref().map_or(0, |_| most)
+}
+
+pub async fn write_atomic(context: Context<'_>) -> Done {
+    let (unit, view) = (context.unit(), context.view());
+    let unsupported = Sense::illegal(Code::INVALID_OPERATION_CODE).at(true, 0, None);
+    let journal = &unit.persistence.as_ref().ok_or(unsupported)?.journal;
+    let (span, _) = decode(&context.cdb, &view)?;
+    if span.len() >> view.block_shift > max_atomic_blocks(&context) {
+        return Err(Sense::bad_cdb(12).into());
+    } else if span.len() == 0 {
+        return Ok(0);
+    }
+    context.port.expect(transfer_len(span))?;
+    let buf = context.port.0.receive(transfer_len(span)).await?;
+    let new = buf.to_vec();
+    let blocks = Exclusive::take(context.seat, span.start, buf).await?;
+    let entry = Entry { offset: span.start, old: &blocks.read().await?, new: &new };
+    let save = async |content: Vec<u8>| {
+        let journal = journal.clone();
+        let saved = unblock(move || journal.save(&content)).await;
+        saved
+            .inspect_err(|error| warn_limited!("cannot save the journal of {unit:?}: {error}"))
+            .is_ok()
+    };
+    let _turn = unit.journalling.lock().await;
+    // The journal may hold an entry that has to stay.
+    context.seat.require(Needs::WRITABLE)?;
+    let broken = Sense::new(SenseKey::HARDWARE_ERROR, Code::INTERNAL_TARGET_FAILURE);
+    let (written, is_whole) = if save(entry.encode()).await {
+        let written = blocks.write(&new, Stability::Stable).await;
+        let undo = entry.undo(&context.seat.station().channel, 1 << view.block_shift, &blocks.buf);
+        (written, !matches!(written, Err(Stop::Check(_))) || undo.await.is_ok())
+    } else if journal_is_empty(journal).await {
+        return Err(broken.into());
+    } else {
+        (Err(broken.into()), true)
+    };
+    if !is_whole || !save(Vec::new()).await {
+        warn_limited!("{unit:?} is read-only until it is opened again and an atomic write undone");
+        unit.change(|state| state.awaits_undo = true);
+        written?;
+        return Err(broken.into());
+    }
+    written.map(|()| 0)
+}
+
+async fn journal_is_empty(journal: &Arc<dyn Record>) -> bool {
+    let journal = journal.clone();
+    unblock(move || journal.load().is_ok_and(|content| content.is_none_or(|it| it.is_empty())))
+        .await
 }
 
 pub async fn or_write(context: Context<'_>) -> Done {

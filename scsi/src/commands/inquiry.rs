@@ -1,7 +1,7 @@
 //! INQUIRY and the vital product data pages (SPC-4 6.6 and 7.8, SBC-3 6.6).
 
-use super::compare::max_compare_blocks;
-use super::provisioning::{MAX_UNMAP_BYTES, MAX_UNMAP_DESCRIPTORS, MAX_WRITE_SAME_BYTES};
+use super::compare::{max_atomic_blocks, max_compare_blocks};
+use super::provisioning::{MAX_UNMAP_BYTES, MAX_UNMAP_DESCRIPTORS, MAX_WRITE_SAME_BLOCKS};
 use super::read_write::MAX_TRANSFER_BYTES;
 use crate::context::Context;
 use crate::task::Done;
@@ -103,6 +103,8 @@ fn block_limits(context: &Context<'_>, page: &mut Vec<u8>) {
     let blocks = |bytes| bytes / u64::from(geometry.block_len);
     let granule = blocks(context.unit().bdev().granule_len().into());
     page.resize(64, 0);
+    // WRITE SAME of no blocks is refused, rather than meaning the rest of the disk.
+    page[4] = 0x01;
     page[5] = max_compare_blocks(context);
     put::<2>(page, 6, granule);
     put::<4>(page, 8, blocks(MAX_TRANSFER_BYTES));
@@ -112,7 +114,8 @@ fn block_limits(context: &Context<'_>, page: &mut Vec<u8>) {
         put::<4>(page, 28, granule);
         page[32] = 0x80;
     }
-    put::<8>(page, 36, blocks(MAX_WRITE_SAME_BYTES));
+    put::<8>(page, 36, MAX_WRITE_SAME_BLOCKS);
+    put::<4>(page, 44, max_atomic_blocks(context));
 }
 
 fn characteristics(_: &Context<'_>, page: &mut Vec<u8>) {

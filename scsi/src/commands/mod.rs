@@ -135,6 +135,7 @@ static COMMANDS: &[Command] = &[
     command("90 02 ffffffffffffffff ffffffff 3f 00", READ, rare!(upkeep::pre_fetch)),
     command("91 06 ffffffffffffffff ffffffff 3f 00", WRITE_RIGHT, Handler::Flush),
     command("93 09 ffffffffffffffff ffffffff 3f 00", WRITE, rare!(provisioning::write_same)),
+    command("9c 18 ffffffffffffffff 0000 ffff 3f 00", WRITE, rare!(compare::write_atomic)),
     command("9e 10 ffffffffffffffff ffffffff 01 00", STATUS, rare!(report::read_capacity_16)),
     command("9e 12 ffffffffffffffff ffffffff 00 00", READ, rare!(provisioning::lba_status)),
     command("a0 00 ff 000000 ffffffff 00 00", ALWAYS, rare!(report::report_luns)),

@@ -10,9 +10,9 @@ use crate::task::{Done, Seat, Stop};
 use crate::wire::{be16, be32, be64, put, put_len};
 use crate::{Code, Sense};
 
-pub const MAX_UNMAP_BYTES: u64 = 1 << 30;
+pub const MAX_UNMAP_BYTES: u64 = 512 << 20;
 pub const MAX_UNMAP_DESCRIPTORS: usize = 256;
-pub const MAX_WRITE_SAME_BYTES: u64 = 256 << 20;
+pub const MAX_WRITE_SAME_BLOCKS: u64 = 0xffff;
 const MAX_EXTENTS: usize = 1024;
 /// Long jobs go in steps, between which other commands run and an abort takes effect.
 const CLEARING_STEP: usize = 32 << 20;
@@ -70,13 +70,8 @@ pub async fn unmap(mut context: Context<'_>) -> Done {
 
 pub async fn write_same(mut context: Context<'_>) -> Done {
     let (seat, view) = (context.seat, context.view());
-    let mut span = span(&context.cdb, &view)?;
-    if span.len() == 0 {
-        // No blocks means all the rest.
-        locate(span.start >> view.block_shift, 1, &view)?;
-        span.end = view.blocks << view.block_shift;
-    }
-    if span.len() > MAX_WRITE_SAME_BYTES {
+    let span = span(&context.cdb, &view)?;
+    if !(1..=MAX_WRITE_SAME_BLOCKS).contains(&(span.len() >> view.block_shift)) {
         return Err(bad_count(&context.cdb).into());
     }
     let (may_unmap, no_data_out) = (context.bit(1, 3), context.bit(1, 0));

@@ -90,9 +90,11 @@ pub async fn read_capacity_16(mut context: Context<'_>) -> Done {
 pub async fn supported_commands(mut context: Context<'_>) -> Done {
     let (cdb, with_timeouts) = (context.cdb, context.bit(2, 7));
     let can_unmap = context.geometry().can_discard;
+    let has_journal = context.unit().persistence.is_some();
     let has_groups = context.unit().state().ports.is_asymmetric();
     let offered = |command: &&Command| match (command.usage[0], command.action) {
         (0x42, _) => can_unmap,
+        (0x9c, _) => has_journal,
         (0xa3 | 0xa4, Some(0x0a)) => has_groups,
         _ => true,
     };

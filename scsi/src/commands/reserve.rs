@@ -157,7 +157,9 @@ pub async fn persistent_out(mut context: Context<'_>) -> Done {
         let record = next.clone();
         let save = move || {
             // A save can fail after its rename. The old record must then be the one that counts.
-            persistence.save(&record).inspect_err(|_| drop(persistence.save(&before)))
+            persistence
+                .save_reservations(&record)
+                .inspect_err(|_| drop(persistence.save_reservations(&before)))
         };
         unblock(save).await.map_err(|error| {
             warn_limited!("cannot store the reservations of {unit:?}: {error}");

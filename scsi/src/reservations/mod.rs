@@ -7,7 +7,6 @@ use std::collections::BTreeMap;
 
 pub(crate) use change::{Action, Change, Registration, Request};
 use serde::{Deserialize, Serialize};
-pub use stored::{Persistence, ReservationStore};
 
 pub(crate) const MAX_REGISTRANTS: usize = 1024;
 

@@ -3,34 +3,18 @@
 //! They are always stored, because hosts ride through a restart of the daemon and would never
 //! learn that their fence was gone. Only a restart of the machine counts as a loss of power.
 
-use std::sync::Arc;
-use std::{fmt, io};
+use std::io;
 
 use serde::{Deserialize, Serialize};
 
 use super::{Kind, Path, Reservation, Reservations};
+use crate::Persistence;
 
 const VERSION: u32 = 1;
 
-/// One unit's record. Its methods are called off the pollers, one at a time.
-pub trait ReservationStore: fmt::Debug + Send + Sync {
-    /// `None` if nothing was ever saved.
-    fn load(&self) -> io::Result<Option<Vec<u8>>>;
-
-    /// Replaces the record atomically, and returns once that is on stable storage.
-    fn save(&self, record: &[u8]) -> io::Result<()>;
-}
-
-#[derive(Clone, Debug)]
-pub struct Persistence {
-    pub store: Arc<dyn ReservationStore>,
-    /// Differs after each start of the machine.
-    pub boot_id: String,
-}
-
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Record {
+struct Stored {
     version: u32,
     boot_id: String,
     aptpl: bool,
@@ -50,14 +34,14 @@ struct Registrant {
 }
 
 impl Persistence {
-    pub(crate) fn save(&self, reservations: &Reservations) -> io::Result<()> {
+    pub(crate) fn save_reservations(&self, reservations: &Reservations) -> io::Result<()> {
         let registrants = reservations.keys.iter().map(|(path, key)| Registrant {
             initiator: format!("{:032x}", u128::from_be_bytes(path.initiator)),
             port: path.port,
             key: format!("{key:x}"),
             holder: reservations.is_holder(*path),
         });
-        self.store.save(&serde_json::to_vec_pretty(&Record {
+        self.reservations.save(&serde_json::to_vec_pretty(&Stored {
             version: VERSION,
             boot_id: self.boot_id.clone(),
             aptpl: reservations.persist,
@@ -67,18 +51,18 @@ impl Persistence {
         })?)
     }
 
-    pub(crate) fn load(&self) -> io::Result<Reservations> {
-        let Some(bytes) = self.store.load()? else { return Ok(Reservations::default()) };
+    pub(crate) fn load_reservations(&self) -> io::Result<Reservations> {
+        let Some(bytes) = self.reservations.load()? else { return Ok(Reservations::default()) };
         self.decode(&bytes).map_err(|why| {
             let mend = "restore it, or delete it to drop the disk's reservations";
             let message =
-                format!("cannot read the reservations in {:?}: {why}; {mend}", self.store);
+                format!("cannot read the reservations in {:?}: {why}; {mend}", self.reservations);
             io::Error::new(io::ErrorKind::InvalidData, message)
         })
     }
 
     fn decode(&self, bytes: &[u8]) -> Result<Reservations, Box<dyn std::error::Error>> {
-        let record: Record = serde_json::from_slice(bytes)?;
+        let record: Stored = serde_json::from_slice(bytes)?;
         if record.version != VERSION {
             return Err(format!("its version is {}, not {VERSION}", record.version).into());
         }

@@ -17,7 +17,7 @@ const DISK_BLOCKS: u32 = 64;
 
 async fn host() -> Host {
     let bdev = Arc::new(RamBdev::new(u64::from(DISK_BLOCKS) * 512, 512).unwrap());
-    let unit = LogicalUnit::new(bdev, Identity::new([0x66; 16], "any"));
+    let unit = stored_unit(bdev, &Arc::default(), &Arc::default(), "boot").unwrap();
     unit.set_ports(vec![PortGroup { id: 1, ports: vec![1], ..PortGroup::default() }]);
     let host = Host::new(1, map(&[&unit])).await;
     host.write(0, &pattern(DISK_BLOCKS as usize * 512)).await.unwrap();

@@ -71,7 +71,7 @@ fn a_huge_disk_describes_itself() {
             assert_eq!((page[1], usize::from(page[3]) + 4), (*code, page.len()));
         }
         let limits = BlockLimits::parse(&ask(cdb::inquiry(Some(0xb0), 64)).await).unwrap();
-        assert_eq!((limits.max_transfer, limits.max_unmap), (1 << 18, 1 << 18));
+        assert_eq!((limits.max_transfer, limits.max_unmap), (1 << 18, 1 << 17));
         let capacity = Capacity::parse(&ask(cdb::read_capacity()).await).unwrap();
         assert_eq!((capacity.blocks, capacity.block_len), (1 << 33, 4096));
         assert!(Caching::parse(&ask(cdb::mode_sense_caching(64)).await).unwrap().write_protected);

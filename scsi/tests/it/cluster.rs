@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use millrace_bdev::{FileBdev, FileSettings, IoError, RamBdev};
+use millrace_bdev::{Bdev, FileBdev, FileSettings, IoError, RamBdev};
 use millrace_reactor::{PollerSettings, Pollers, block_on, yield_now};
 use millrace_scsi::TaskAttribute::Simple;
 use millrace_scsi::*;
@@ -89,6 +89,39 @@ fn miscompares_give_their_offset() {
         );
         host.run(&hex("8b 00 0000000000000000 00000001 00 00"), &[0x80; 512]).await.unwrap();
         assert_eq!(host.read(0, 1).await, Ok(pattern(512).iter().map(|it| it | 0x80).collect()));
+    });
+}
+
+#[test]
+fn an_atomic_write_is_undone_after_a_failure_or_a_crash() {
+    let atomic = hex("9c 00 0000000000000000 0000 0004 00 00");
+    block_on(async {
+        let (disk, journal) = (Slow::new(), Arc::<Store>::default());
+        let start = async |bdev: Arc<dyn Bdev>| {
+            Host::new(1, map(&[&stored_unit(bdev, &Arc::default(), &journal, "boot").unwrap()]))
+                .await
+        };
+        let host = start(disk.clone()).await;
+        assert_eq!(host.run(&atomic, &[1; 2048]).await, GOOD);
+        disk.tear.store(true, SeqCst);
+        assert_eq!(code(host.run(&atomic, &[2; 2048]).await), Code::SPACE_ALLOCATION_FAILED);
+        *journal.full.lock() = true;
+        assert_eq!(code(host.run(&atomic, &[2; 2048]).await), Code::INTERNAL_TARGET_FAILURE);
+        *journal.full.lock() = false;
+        assert_eq!(host.read(0, 4).await, Ok(vec![1; 2048]));
+
+        // What a crash leaves: the journal's entry, and half of the write.
+        let begun = disk.writes_begun.load(SeqCst);
+        disk.stall(true);
+        let write = host.start(1, Simple, &atomic, Data { out: vec![3; 2048], ..Data::default() });
+        disk.await_writes(begun + 1).await;
+        Host::new(2, map(&[&unit_on(disk.disk.clone())])).await.write(0, &[3; 1024]).await.unwrap();
+        assert_eq!(start(disk.disk.clone()).await.read(0, 4).await, Ok(vec![1; 2048]));
+
+        *journal.full.lock() = true;
+        disk.stall(false);
+        assert_eq!(code(write.end().await), Code::INTERNAL_TARGET_FAILURE);
+        assert_eq!(code(host.write(0, &[4; 512]).await), Code::WRITE_PROTECTED);
     });
 }
 
@@ -191,7 +224,7 @@ fn block_status_shows_the_files_holes() {
     block_on(async {
         let host = Host::new(1, map(&[&unit_on(Arc::new(file))])).await;
         host.write(2048, &pattern(2 << 20)).await.unwrap();
-        host.run(&cdb::write_same(4096, 0, true), &[0; 512]).await.unwrap();
+        host.run(&cdb::write_same(4096, 4096, true), &[0; 512]).await.unwrap();
         let extents = "0000000000000001 000007ff 01000000 0000000000000800 00000800 00000000 \
                        0000000000001000 00001000 01000000";
         let status = host.ask("9e 12 0000000000000001 00001000 00 00").await;

@@ -1,5 +1,6 @@
 //! A host with no transport, and a disk that can be stalled or made to fail.
 
+use std::io;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -239,13 +240,15 @@ impl<T: 'static> Job<T> {
 
 /// A RAM disk that is not read in place, and takes a turn of the poller over each request.
 pub struct Slow {
-    disk: Arc<RamBdev>,
+    pub disk: Arc<RamBdev>,
     /// While set, writes wait before they land.
     pub stalled: AtomicBool,
     pub writes_begun: AtomicUsize,
     pub flushes: AtomicUsize,
     pub stable_writes: AtomicUsize,
     pub error: Mutex<Option<IoError>>,
+    /// The next write stops half-way, for lack of space.
+    pub tear: AtomicBool,
 }
 
 impl Slow {
@@ -257,6 +260,7 @@ impl Slow {
             flushes: 0.into(),
             stable_writes: 0.into(),
             error: Mutex::default(),
+            tear: false.into(),
         })
     }
 
@@ -289,6 +293,11 @@ impl Channel for SlowChannel {
         Pending::spawn(async move {
             yield_now().await;
             match request {
+                Request::Write { offset, buf, stability } if self.0.tear.swap(false, SeqCst) => {
+                    let half =
+                        Request::Write { offset, buf: buf.slice(..buf.len() / 2), stability };
+                    return self.1.clone().submit(half).await.and(Err(IoError::NoSpace));
+                }
                 Request::Write { stability, .. } => {
                     self.0.writes_begun.fetch_add(1, SeqCst);
                     self.0.stable_writes.fetch_add((stability == Stability::Stable).into(), SeqCst);
@@ -306,4 +315,42 @@ impl Channel for SlowChannel {
             }
         })
     }
+}
+
+#[derive(Debug, Default)]
+pub struct Store {
+    pub record: Mutex<Option<Vec<u8>>>,
+    pub full: Mutex<bool>,
+}
+
+impl Record for Store {
+    fn load(&self) -> io::Result<Option<Vec<u8>>> {
+        Ok(self.record.lock().clone())
+    }
+
+    fn save(&self, record: &[u8]) -> io::Result<()> {
+        if *self.full.lock() {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
+        *self.record.lock() = Some(record.into());
+        Ok(())
+    }
+}
+
+pub fn stored_unit(
+    bdev: Arc<dyn Bdev>,
+    reservations: &Arc<Store>,
+    journal: &Arc<Store>,
+    boot: &str,
+) -> io::Result<Arc<LogicalUnit>> {
+    let persistence = Some(Persistence {
+        reservations: reservations.clone(),
+        journal: journal.clone(),
+        boot_id: boot.into(),
+    });
+    LogicalUnit::with_settings(
+        bdev,
+        Identity::new([0x66; 16], "stored"),
+        UnitSettings { persistence, lost_power: false },
+    )
 }

@@ -1,14 +1,12 @@
 //! Persistent reservations, and RESERVE and RELEASE.
 
-use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use millrace_bdev::{Bdev, Stability};
+use millrace_bdev::Stability;
 use millrace_reactor::{block_on, oneshot};
 use millrace_scsi::TaskAttribute::Simple;
 use millrace_scsi::*;
-use parking_lot::Mutex;
 
 use crate::host::*;
 
@@ -169,38 +167,10 @@ fn no_write_of_a_fenced_host_lands_after_preempt_and_abort() {
     });
 }
 
-#[derive(Debug, Default)]
-struct Store {
-    record: Mutex<Option<Vec<u8>>>,
-    full: Mutex<bool>,
-}
-
-impl ReservationStore for Store {
-    fn load(&self) -> io::Result<Option<Vec<u8>>> {
-        Ok(self.record.lock().clone())
-    }
-
-    fn save(&self, record: &[u8]) -> io::Result<()> {
-        if *self.full.lock() {
-            return Err(io::ErrorKind::StorageFull.into());
-        }
-        *self.record.lock() = Some(record.into());
-        Ok(())
-    }
-}
-
 #[test]
 fn reservations_outlast_the_daemon_and_with_aptpl_the_machine() {
     let store = Arc::new(Store::default());
-    let start = |boot: &str| {
-        let reservations = Some(Persistence { store: store.clone(), boot_id: boot.into() });
-        let bdev: Arc<dyn Bdev> = ram();
-        LogicalUnit::with_settings(
-            bdev,
-            identity(),
-            UnitSettings { reservations, lost_power: false },
-        )
-    };
+    let start = |boot| stored_unit(ram(), &store, &Arc::default(), boot);
     let after = async |boot| Host::new(2, map(&[&start(boot).unwrap()])).await.rights().await;
     block_on(async {
         let [one, ..] = cluster(&start("a").unwrap()).await;

@@ -12,7 +12,7 @@ use millrace_scsi::{Identity, LogicalUnit, UnitSettings};
 pub use self::device::Device;
 use self::file::Undo;
 use crate::identities::{Identities, random_identity};
-use crate::reservations::persistence;
+use crate::unit_records::persistence;
 
 #[derive(Clone)]
 pub struct Disk {
@@ -120,7 +120,7 @@ impl Disk {
         };
         let settings = UnitSettings {
             lost_power: stored.is_some() && identities.lost_power(),
-            reservations: stored.map(|_| persistence(identities.state_dir(), &identity)),
+            persistence: stored.map(|_| persistence(identities.state_dir(), &identity)),
         };
         let unit = LogicalUnit::with_settings(device.bdev(), identity, settings).map_err(failed)?;
         Ok(Self { config: config.clone(), device, unit })
