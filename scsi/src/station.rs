@@ -87,13 +87,17 @@ impl Attachment {
     #[inline]
     pub fn view(&self) -> View {
         if self.view.get().version != self.station.unit.version() {
-            self.view.set(look(&self.station.unit, &self.nexus, self.access));
+            self.refresh();
         }
         self.view.get()
     }
+
+    #[cold]
+    fn refresh(&self) {
+        self.view.set(look(&self.station.unit, &self.nexus, self.access));
+    }
 }
 
-#[cold]
 fn look(unit: &LogicalUnit, nexus: &Nexus, access: Access) -> View {
     let state = unit.state();
     state.view(unit.version(), nexus.login(), access)

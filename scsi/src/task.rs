@@ -37,9 +37,10 @@ pub struct Ending {
 }
 
 /// Why a command did not end with GOOD status.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Stop {
-    Check(Sense),
+    /// Boxed, so that the results of the common path fit in registers.
+    Check(Box<Sense>),
     Status(Status),
     /// The host offered this much too little data-out.
     Short(usize),
@@ -47,8 +48,9 @@ pub(crate) enum Stop {
 }
 
 impl From<Sense> for Stop {
+    #[cold]
     fn from(sense: Sense) -> Self {
-        Self::Check(sense)
+        Self::Check(Box::new(sense))
     }
 }
 
@@ -103,26 +105,21 @@ impl Task {
                 return outcome(Box::pin(commands::unmapped(nexus, cdb, Port(data))).await, false);
             }
         };
-        if seat.attachment.barriers.get() > 0 {
-            Box::pin(seat.await_turn()).await;
-        }
-        let done = match seat.admit(cdb) {
-            Err(stop) => Err(stop),
-            Ok((command, cdb, view)) => match command.handler {
-                Handler::Read => match read_write::decode(&cdb, &view) {
-                    Ok((span, force)) => read_write::read(seat, span, force, data).await,
-                    Err(sense) => Err(sense.into()),
+        let (len, cdb) = (cdb.len(), &commands::pad(cdb));
+        let done = 'done: {
+            let command = match seat.admit_at_once(cdb, len) {
+                Some(command) => command,
+                None => match Box::pin(seat.admit(cdb, len)).await {
+                    Ok(command) => command,
+                    Err(stop) => break 'done Err(stop),
                 },
-                Handler::Write => match read_write::decode(&cdb, &view) {
-                    Ok((span, force)) => read_write::write(seat, span, force, data).await,
-                    Err(sense) => Err(sense.into()),
-                },
-                Handler::Flush => match read_write::span(&cdb, &view) {
-                    Ok(_) => seat.flush().await.map(|()| 0),
-                    Err(sense) => Err(sense.into()),
-                },
-                Handler::Rare(run) => run(Context { seat, cdb, port: Port(data) }).await,
-            },
+            };
+            match command.handler {
+                Handler::Read => read_write::read(seat, cdb, data).await,
+                Handler::Write => read_write::write(seat, cdb, data).await,
+                Handler::Flush => read_write::flush(seat, cdb).await,
+                Handler::Rare(run) => run(Context { seat, cdb: *cdb, port: Port(data) }).await,
+            }
         };
         match done {
             _ if seat.fate() == Fate::Silenced => Outcome::Silent,
@@ -140,7 +137,7 @@ fn outcome(done: Done, descriptor_sense: bool) -> Outcome {
         Ok(overflow) => (Status::GOOD, None, overflow),
         Err(Stop::Silent) => return Outcome::Silent,
         Err(Stop::Status(status)) => (status, None, 0),
-        Err(Stop::Check(sense)) => (Status::CHECK_CONDITION, Some(sense), 0),
+        Err(Stop::Check(sense)) => (Status::CHECK_CONDITION, Some(*sense), 0),
         Err(Stop::Short(lacking)) => {
             let sense = Sense::illegal(Code::INVALID_FIELD_IN_COMMAND_IU);
             (Status::CHECK_CONDITION, Some(sense), lacking)
@@ -213,7 +210,7 @@ impl Seat {
     }
 
     /// Waits for the channel's earlier commands, as the task attributes demand (SAM-5 8.9).
-    async fn await_turn(&self) {
+    async fn await_turn(&self) -> Result<(), Stop> {
         let serial = self.station().commands.borrow()[self.key].serial;
         let blocks = |earlier: &Entry| {
             earlier.owner == self.attachment.number
@@ -224,21 +221,29 @@ impl Seat {
                     TaskAttribute::HeadOfQueue | TaskAttribute::Aca => false,
                 }
         };
-        let _ = self.await_or_abort(self.station().until_none(blocks)).await;
+        self.await_or_abort(self.station().until_none(blocks)).await
     }
 
-    #[inline]
-    fn admit(&self, bytes: &[u8]) -> Result<(&'static Command, Cdb, View), Stop> {
-        self.proceed()?;
+    /// The command, if there is plainly nothing in its way.
+    #[inline(always)]
+    fn admit_at_once(&self, cdb: &Cdb, len: usize) -> Option<&'static Command> {
+        let command = commands::find(cdb).ok()?;
+        let is_clear = self.attribute == TaskAttribute::Simple
+            && self.attachment.barriers.get() == 0
+            && self.fate() == Fate::Run
+            && self.attachment.view().grants.contains(command.needs)
+            && command.check(cdb, len).is_ok();
+        is_clear.then_some(command)
+    }
+
+    async fn admit(&self, cdb: &Cdb, len: usize) -> Result<&'static Command, Stop> {
+        self.await_turn().await?;
         if self.attribute == TaskAttribute::Aca {
             return Err(Sense::illegal(Code::INVALID_MESSAGE).into());
         }
-        let cdb = commands::pad(bytes);
-        let command = commands::find(&cdb);
-        let view = self.require(command.map_or(Needs::ATTENTION, |command| command.needs))?;
-        let command = command?;
-        command.check(&cdb, bytes.len())?;
-        Ok((command, cdb, view))
+        let command = commands::find(cdb);
+        self.require(command.map_or(Needs::ATTENTION, |command| command.needs))?;
+        Ok(command.and_then(|command| command.check(cdb, len).map(|()| command))?)
     }
 
     /// Fails, as the command then must, unless the host is granted all of `needs`.
@@ -256,30 +261,25 @@ impl Seat {
     }
 
     /// Carries out `request` once no hold covers it.
-    #[inline]
     pub async fn submit(&self, mut request: Request) -> Result<(), Stop> {
         let (start, len) = request.range();
-        let span = Span { start, end: start + len };
-        let mut _hold = None;
-        if self.attachment.view().held {
-            _hold = Box::pin(self.queue_behind_holds(span)).await?;
-            // The holder may have protected the medium, or turned the write cache off.
-            if !matches!(request, Request::Read { .. }) {
-                self.require(Needs::WRITABLE)?;
-            }
-            if let Request::Write { stability, .. } = &mut request
-                && !self.attachment.view().modes.write_cache
-            {
-                *stability = Stability::Stable;
-            }
+        let _hold = self.queue_behind_holds(Span { start, end: start + len }).await?;
+        // Since the command began, the medium may have been protected or the cache turned off.
+        if !matches!(request, Request::Read { .. }) {
+            self.require(Needs::WRITABLE)?;
         }
-        self.submit_held(request)?.await
+        if let Request::Write { stability, .. } = &mut request
+            && !self.attachment.view().modes.write_cache
+        {
+            *stability = Stability::Stable;
+        }
+        self.submit_now(request)?.await
     }
 
     /// Takes a place in the line, rather than waiting for it to empty, so as not to starve.
     async fn queue_behind_holds(&self, span: Span) -> Result<Option<Hold>, Stop> {
         let unit = &self.station().unit;
-        if !unit.state().holds.cover(span) {
+        if !self.attachment.view().held || !unit.state().holds.cover(span) {
             return Ok(None);
         }
         let hold = Hold::queue(unit, span);
@@ -287,9 +287,9 @@ impl Seat {
         Ok(Some(hold))
     }
 
-    /// Starts `request` whatever is held: for the holder of its range.
-    #[inline]
-    pub fn submit_held(&self, request: Request) -> Result<InBackEnd<'_>, Stop> {
+    /// Starts `request` whatever is held: for the holder of its range, or when none is.
+    #[inline(always)]
+    pub fn submit_now(&self, request: Request) -> Result<InBackEnd<'_>, Stop> {
         self.proceed()?;
         let (start, len) = request.range();
         let reading = matches!(request, Request::Read { .. });
@@ -300,7 +300,7 @@ impl Seat {
 
     #[inline]
     pub async fn flush(&self) -> Result<(), Stop> {
-        self.submit_held(Request::Flush)?.await
+        self.submit_now(Request::Flush)?.await
     }
 }
 
@@ -314,7 +314,7 @@ pub(crate) struct InBackEnd<'a> {
 impl Future for InBackEnd<'_> {
     type Output = Result<(), Stop>;
 
-    #[inline]
+    #[inline(always)]
     fn poll(
         mut self: std::pin::Pin<&mut Self>,
         context: &mut std::task::Context<'_>,

@@ -47,16 +47,14 @@ impl<'a> Exclusive<'a> {
     }
 
     async fn read(&self) -> Result<Vec<u8>, Stop> {
-        self.seat
-            .submit_held(Request::Read { offset: self.offset, buf: self.buf.clone() })?
-            .await?;
+        self.seat.submit_now(Request::Read { offset: self.offset, buf: self.buf.clone() })?.await?;
         Ok(self.buf.to_vec())
     }
 
     async fn write(&self, bytes: &[u8], stability: Stability) -> Result<(), Stop> {
         self.buf.write(0, bytes);
         let (offset, buf) = (self.offset, self.buf.clone());
-        self.seat.submit_held(Request::Write { offset, buf, stability })?.await
+        self.seat.submit_now(Request::Write { offset, buf, stability })?.await
     }
 }
 
@@ -114,7 +112,8 @@ pub async fn write_atomic(context: Context<'_>) -> Done {
     let (written, is_whole) = if save(entry.encode()).await {
         let written = blocks.write(&new, Stability::Stable).await;
         let undo = entry.undo(&context.seat.station().channel, 1 << view.block_shift, &blocks.buf);
-        (written, !matches!(written, Err(Stop::Check(_))) || undo.await.is_ok())
+        let is_whole = !matches!(written, Err(Stop::Check(_))) || undo.await.is_ok();
+        (written, is_whole)
     } else if journal_is_empty(journal).await {
         return Err(broken.into());
     } else {

@@ -4,7 +4,7 @@ use millrace_bdev::{Request, Stability};
 
 use super::Cdb;
 use crate::quiesce::Span;
-use crate::state::View;
+use crate::state::{Needs, View};
 use crate::task::{Done, Seat, Stop};
 use crate::transfer::CHUNK_LEN;
 use crate::wire::{be16, be32, be64};
@@ -47,7 +47,7 @@ pub fn span(cdb: &Cdb, view: &View) -> Result<Span, Sense> {
 }
 
 /// The bytes to transfer, and whether the cache is to be bypassed (FUA).
-#[inline]
+#[inline(always)]
 pub fn decode(cdb: &Cdb, view: &View) -> Result<(Span, bool), Sense> {
     let span = span(cdb, view)?;
     if span.len() > MAX_TRANSFER_BYTES {
@@ -68,39 +68,51 @@ pub fn stability(force: bool, view: &View) -> Stability {
 }
 
 #[inline]
-pub async fn read(seat: &Seat, span: Span, force: bool, data: &mut impl Transfer) -> Done {
+pub async fn read(seat: &Seat, cdb: &Cdb, data: &mut impl Transfer) -> Done {
+    let (span, force) = decode(cdb, &seat.attachment.view())?;
     if force {
         seat.flush().await?;
     }
-    let wanted = transfer_len(span);
-    let overflow = wanted.saturating_sub(data.data_in_len());
+    let overflow = transfer_len(span).saturating_sub(data.data_in_len());
     for (offset, len) in (Span { end: span.end - overflow as u64, ..span }).chunks(CHUNK_LEN) {
         seat.proceed()?;
-        let view = seat.attachment.view();
-        let in_place = if view.held { None } else { seat.station().channel.view(offset, len) };
-        let buf = match in_place {
-            Some(buf) => buf,
-            None => {
-                let buf = data.buffer(len.next_multiple_of(1 << view.block_shift)).await?;
-                let wanted = buf.slice(..len);
-                seat.submit(Request::Read { offset, buf }).await?;
-                wanted
-            }
-        };
-        data.push(buf).await?;
+        let View { held, block_shift, .. } = seat.attachment.view();
+        if !held && let Some(in_place) = seat.station().channel.view(offset, len) {
+            data.push(in_place).await?;
+            continue;
+        }
+        let buf = data.buffer(len.next_multiple_of(1 << block_shift)).await?;
+        let wanted = buf.slice(..len);
+        match seat.attachment.view().held {
+            true => Box::pin(seat.submit(Request::Read { offset, buf })).await?,
+            false => seat.submit_now(Request::Read { offset, buf })?.await?,
+        }
+        data.push(wanted).await?;
     }
     Ok(overflow)
 }
 
 #[inline]
-pub async fn write(seat: &Seat, span: Span, force: bool, data: &mut impl Transfer) -> Done {
+pub async fn write(seat: &Seat, cdb: &Cdb, data: &mut impl Transfer) -> Done {
+    let (span, force) = decode(cdb, &seat.attachment.view())?;
     if transfer_len(span) > data.data_out_len() {
         return Err(Stop::Short(transfer_len(span) - data.data_out_len()));
     }
     for (offset, len) in span.chunks(CHUNK_LEN) {
         let buf = data.fetch(len).await?;
-        let stability = stability(force, &seat.attachment.view());
-        seat.submit(Request::Write { offset, buf, stability }).await?;
+        let view = seat.attachment.view();
+        let stability = stability(force, &view);
+        if view.held || !view.grants.contains(Needs::WRITABLE) {
+            Box::pin(seat.submit(Request::Write { offset, buf, stability })).await?;
+        } else {
+            seat.submit_now(Request::Write { offset, buf, stability })?.await?;
+        }
     }
     Ok(0)
+}
+
+#[inline]
+pub async fn flush(seat: &Seat, cdb: &Cdb) -> Done {
+    span(cdb, &seat.attachment.view())?;
+    seat.flush().await.map(|()| 0)
 }
