@@ -129,7 +129,6 @@ fn with_nbd() {
 
     let (process, device) = attach(&format!("--nbd {URL}"));
     sh(format!("mount {device} /mnt && cmp /run/noise /mnt/noise && umount /mnt"));
-    // RESIZE
     detach(process, &device);
     assert_eq!(read("/sys/block/nbd0/size"), "0");
     assert!(sh_fails("millrace detach /dev/nbd0").contains("not a device that millrace attached"));

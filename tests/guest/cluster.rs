@@ -41,7 +41,7 @@ const FILE: &str = "path = \"$DIR/disk.img\"\nsize = \"256MiB\"";
 #[test]
 fn libiscsi_finds_no_fault() {
     in_guest(|| {
-        let mut daemon = Daemon::start(config(FILE, ""));
+        let mut daemon = Daemon::start(config(FILE, "").replace("cores = [0, 1]", ""));
         let session = Login::new(5555, GUID).with("sg_tablesize=2048,max_sect=16384").connect();
         let (score, log) =
             (concat!(env!("CARGO_MANIFEST_DIR"), "/tests/lab/scsi-score"), out_dir());
@@ -49,6 +49,7 @@ fn libiscsi_finds_no_fault() {
         write(log.join("score.log"), &report);
         let totals: Vec<_> = report.lines().last().unwrap().split(' ').collect();
         assert!(totals[1].parse::<u32>().unwrap() >= 160 && totals[3] == "0", "{report}");
+        session.logout();
         daemon.stop();
     });
 }
@@ -241,6 +242,7 @@ fn hosts_share_a_disk_and_fence_each_other() {
         assert_eq!(hosts.each_ref().map(Disk::rights), ["r", "rw", "r"]);
         let status = hosts[2].persist("--read-full-status");
         assert!(status.contains("Key=0xb") && status.contains("Reservation holder"), "{status}");
+        sessions.into_iter().for_each(Session::logout);
         daemon.stop();
     });
 }
@@ -267,7 +269,8 @@ fn multipathd_follows_the_port_groups() {
         sh("modprobe -a scsi_dh_alua dm_multipath dm_service_time");
         let _udev = Process::spawn("/lib/systemd/systemd-udevd");
         wait_until("udev", || try_sh("udevadm control --ping").code == Some(0));
-        let paths = [5555, 5556].map(|port| Login::new(port, GUID).with("ch_count=1").connect());
+        let paths = [5555, 5556]
+            .map(|port| Login::new(port, GUID).as_host(port.into()).with("ch_count=1").connect());
         let disks = paths.each_ref().map(|session| session.disk(0));
         sh("udevadm settle");
         let _multipathd = Process::spawn("multipathd -d");
@@ -287,8 +290,9 @@ fn multipathd_follows_the_port_groups() {
         follows(0);
         sh(format!("sg_turs {0} || true; sg_stpg --tp=1,2 --state=s,ao {0}", disks[1]));
         follows(1);
-        // RELOAD
         load.stop();
+        sh("multipath -F");
+        paths.into_iter().for_each(Session::logout);
         daemon.stop();
     });
 }
