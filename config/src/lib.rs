@@ -13,6 +13,7 @@ mod daemon;
 mod file;
 mod ids;
 mod network;
+mod nfs;
 mod port_group;
 mod problem;
 mod size;
@@ -26,6 +27,7 @@ pub use daemon::DaemonConfig;
 pub use file::{ConfigError, ConfigFile};
 pub use ids::{AbsolutePath, Guid, InitiatorId, Naa, Name, Serial};
 pub use network::{HostPattern, Network};
+pub use nfs::{ExportAccess, ExportConfig, NfsConfig, NfsListen, Terms};
 pub use port_group::{PortGroupConfig, PortState};
 pub use problem::{Cause, Key, Problem};
 pub use size::ByteSize;
@@ -42,6 +44,8 @@ pub struct Config {
     pub bdev: Vec<BdevConfig>,
     #[serde(skip_serializing_if = "is_default")]
     pub srp: Vec<SrpConfig>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub nfs: NfsConfig,
 }
 
 impl Config {
@@ -56,6 +60,7 @@ impl Config {
         bdev::check(&self.bdev)?;
         srp::check(&self.srp, &self.bdev)?;
         port_group::check(&self.srp)?;
+        self.nfs.check()?;
         Ok(())
     }
 }

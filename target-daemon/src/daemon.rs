@@ -14,6 +14,7 @@ pub struct Daemon {
     pub pollers: Pollers,
     pub disks: Disks,
     pub targets: Targets,
+    pub nfs: millrace_nfs_rdma::Server,
     identities: Identities,
     state: StateDir,
 }
@@ -33,6 +34,11 @@ impl Daemon {
         let pollers = start_pollers(settings)?;
         let state = StateDir::open(settings.state_dir())?;
         Ok(Self {
+            nfs: millrace_nfs_rdma::Server::new(
+                pollers.clone(),
+                state.path(),
+                std::sync::Arc::new(()),
+            ),
             pollers,
             disks: Disks::default(),
             targets: Targets::default(),
@@ -50,6 +56,7 @@ impl Daemon {
         let listeners = self.targets.bind(config)?;
         memlock::check(config)?;
         self.disks.check(config, &identities)?;
+        let nfs = self.nfs.prepare(&config.nfs)?;
 
         let disks = self.disks.prepare(config, &mut identities)?;
         let mut targets = self
@@ -64,12 +71,14 @@ impl Daemon {
         self.disks.commit(disks);
         std::mem::take(&mut targets.groups).commit(&self.disks);
         self.targets.commit(targets).await;
+        self.nfs.commit(nfs);
         Ok(())
     }
 
     /// Ends every session and flushes every disk; false if data may not be safe.
     pub async fn stop(mut self) -> bool {
         self.targets.shut_down().await;
+        self.nfs.stop();
         let flushed = self.disks.flush();
         self.identities.set_flushed(flushed);
         if let Err(problem) = self.identities.save(&self.state) {

@@ -32,6 +32,7 @@ pub fn needed(config: &Config) -> u64 {
 /// Without an RDMA device, pinning only makes disk I/O a little faster.
 fn uses_rdma(config: &Config) -> bool {
     config.srp.iter().flat_map(|target| &target.listen).any(|it| !matches!(it, Listen::Shm(_)))
+        || config.nfs.listen.iter().any(|listen| listen.rdma().is_some())
 }
 
 pub fn check(config: &Config) -> Result<(), Problem> {

@@ -4,4 +4,5 @@ mod attach;
 mod cluster;
 mod initiator;
 mod lab;
+mod nfs;
 mod stock_initiator;

@@ -2,4 +2,5 @@
 
 mod infiniband;
 mod load;
+mod nfs;
 mod start;

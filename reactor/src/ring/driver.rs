@@ -75,6 +75,10 @@ impl Driver {
         })
     }
 
+    pub fn shared(&self) -> Arc<IoUring> {
+        self.ring.clone()
+    }
+
     pub fn fixed(&self) -> Arc<FixedTable> {
         self.fixed.clone()
     }

@@ -4,6 +4,7 @@
 //! the kernel is done with it, even if the future is dropped. Counts may be short, as in POSIX.
 
 mod driver;
+mod personality;
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -13,6 +14,7 @@ use driver::Lent;
 pub use driver::Operation;
 use io_uring::types::{Fd, FsyncFlags};
 use io_uring::{opcode, squeue};
+pub use personality::Personality;
 use rustix::fs::FallocateFlags;
 
 use crate::Buf;
@@ -56,7 +58,18 @@ pub async fn read(fd: impl AsFd, buf: &Buf, offset: u64) -> io::Result<usize> {
     unsafe { submit(entry, Some(buf.clone())) }.await
 }
 
-pub async fn write(
+pub fn write(
+    fd: impl AsFd,
+    buf: &Buf,
+    offset: u64,
+    durability: Durability,
+) -> impl Future<Output = io::Result<usize>> {
+    write_as(None, fd, buf, offset, durability)
+}
+
+/// Like [`write()`], under other credentials if some are given.
+pub async fn write_as(
+    personality: Option<&Personality>,
     fd: impl AsFd,
     buf: &Buf,
     offset: u64,
@@ -74,6 +87,7 @@ pub async fn write(
         }
         None => opcode::Write::new(fd, start, len).offset(offset).rw_flags(flags).build(),
     };
+    let entry = entry.personality(personality.map_or(0, |personality| personality.id));
     // SAFETY: the entry points into `buf` alone.
     unsafe { submit(entry, Some(buf.clone())) }.await
 }

@@ -21,6 +21,8 @@ pub fn millrace_path() -> PathBuf {
 pub struct Daemon {
     process: Process,
     folder: TempDir,
+    /// What its command line starts with.
+    wrapper: &'static str,
 }
 
 impl Daemon {
@@ -30,36 +32,42 @@ impl Daemon {
     /// `state_dir` and `rpc_socket` are set to lie there.
     #[track_caller]
     pub fn start(config: impl AsRef<str>) -> Self {
-        let mut daemon = Self::launch(config.as_ref());
+        let mut daemon = Self::launch(config.as_ref(), "");
         daemon.wait_until_ready();
         daemon
+    }
+
+    /// Starts a daemon with no capabilities, even for root, and does not wait for it.
+    pub fn launch_unprivileged(config: impl AsRef<str>) -> Self {
+        let is_root = rustix::process::geteuid().is_root();
+        Self::launch(config.as_ref(), if is_root { "setpriv --bounding-set=-all " } else { "" })
     }
 
     /// Starts a daemon that must refuse to run, and returns what it printed.
     #[track_caller]
     pub fn refuses(config: impl AsRef<str>) -> String {
-        let mut daemon = Self::launch(config.as_ref());
+        let mut daemon = Self::launch(config.as_ref(), "");
         assert_eq!(daemon.wait().code(), Some(1));
         daemon.log()
     }
 
-    fn launch(config: &str) -> Self {
+    fn launch(config: &str, wrapper: &'static str) -> Self {
         let parent = if is_guest() { "/run".into() } else { env::temp_dir() };
         let folder = TempDir::with_prefix_in("millrace-", parent).expect("create a folder");
         write_config(folder.path(), config);
-        Self { process: serve(folder.path()), folder }
+        Self { process: serve(wrapper, folder.path()), folder, wrapper }
     }
 
     /// Starts it again after `stop` or `kill`, with the same files and a new log.
     #[track_caller]
     pub fn restart(&mut self) {
         assert!(!self.is_running(), "stop or kill the daemon first");
-        self.process = serve(self.dir());
+        self.process = serve(self.wrapper, self.dir());
         self.wait_until_ready();
     }
 
     #[track_caller]
-    fn wait_until_ready(&mut self) {
+    pub fn wait_until_ready(&mut self) {
         self.wait_for_line("millrace is ready");
     }
 
@@ -127,8 +135,8 @@ fn write_config(folder: &Path, config: &str) {
     write(folder.join(CONFIG), config.replace("$DIR", &folder.to_string_lossy()));
 }
 
-fn serve(folder: &Path) -> Process {
-    Process::spawn(format!("millrace serve --config '{}'", folder.join(CONFIG).display()))
+fn serve(wrapper: &str, folder: &Path) -> Process {
+    Process::spawn(format!("{wrapper}millrace serve --config '{}'", folder.join(CONFIG).display()))
 }
 
 impl Deref for Daemon {

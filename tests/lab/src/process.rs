@@ -89,7 +89,7 @@ impl Process {
     }
 
     /// Waits with no deadline but the guest's, for work whose length the caller chose.
-    pub(crate) fn join(&mut self) -> ExitStatus {
+    pub fn join(&mut self) -> ExitStatus {
         self.child.wait().expect("wait for a child")
     }
 

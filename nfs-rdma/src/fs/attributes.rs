@@ -1,0 +1,140 @@
+//! A file's attributes.
+
+use std::ffi::CStr;
+use std::os::fd::BorrowedFd;
+
+use rustix::fs::{AtFlags, FileType, Statx, StatxFlags, StatxTimestamp};
+use rustix::io::Result;
+
+/// Numbered as both NFS versions number them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Kind {
+    File = 1,
+    Directory = 2,
+    Block = 3,
+    Character = 4,
+    Symlink = 5,
+    Socket = 6,
+    Fifo = 7,
+}
+
+impl Kind {
+    const ALL: [(Self, FileType); 7] = [
+        (Self::File, FileType::RegularFile),
+        (Self::Directory, FileType::Directory),
+        (Self::Block, FileType::BlockDevice),
+        (Self::Character, FileType::CharacterDevice),
+        (Self::Symlink, FileType::Symlink),
+        (Self::Socket, FileType::Socket),
+        (Self::Fifo, FileType::Fifo),
+    ];
+
+    pub fn from_wire(number: u32) -> Option<Self> {
+        Self::ALL.iter().map(|&(kind, _)| kind).find(|&kind| kind as u32 == number)
+    }
+
+    pub(super) fn file_type(self) -> FileType {
+        Self::ALL[self as usize - 1].1
+    }
+
+    fn from_mode(mode: u32) -> Self {
+        let wanted = FileType::from_raw_mode(mode);
+        Self::ALL.iter().find(|(_, known)| *known == wanted).map_or(Self::Socket, |&(kind, _)| kind)
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Time {
+    pub seconds: i64,
+    pub nanoseconds: u32,
+}
+
+impl From<StatxTimestamp> for Time {
+    fn from(time: StatxTimestamp) -> Self {
+        Self { seconds: time.tv_sec, nanoseconds: time.tv_nsec }
+    }
+}
+
+/// A major and a minor number.
+pub type Device = (u32, u32);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Attributes {
+    pub kind: Kind,
+    /// Permission bits only.
+    pub mode: u32,
+    pub links: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub size: u64,
+    pub used: u64,
+    /// The device that a special file stands for.
+    pub special: Device,
+    /// The device that holds the file.
+    pub device: Device,
+    pub inode: u64,
+    pub accessed: Time,
+    pub modified: Time,
+    pub changed: Time,
+}
+
+impl Attributes {
+    pub(super) fn of(file: BorrowedFd) -> Result<Self> {
+        Self::at(file, c"")
+    }
+
+    pub(super) fn at(directory: BorrowedFd, name: &CStr) -> Result<Self> {
+        let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
+        Ok(rustix::fs::statx(directory, name, flags, StatxFlags::BASIC_STATS)?.into())
+    }
+
+    pub(super) fn is_same_file(&self, other: &Self) -> bool {
+        (self.device, self.inode) == (other.device, other.inode)
+    }
+}
+
+impl From<Statx> for Attributes {
+    fn from(stat: Statx) -> Self {
+        let mode = u32::from(stat.stx_mode);
+        Self {
+            kind: Kind::from_mode(mode),
+            mode: mode & 0o7777,
+            links: stat.stx_nlink,
+            uid: stat.stx_uid,
+            gid: stat.stx_gid,
+            size: stat.stx_size,
+            used: stat.stx_blocks.saturating_mul(512),
+            special: (stat.stx_rdev_major, stat.stx_rdev_minor),
+            device: (stat.stx_dev_major, stat.stx_dev_minor),
+            inode: stat.stx_ino,
+            accessed: stat.stx_atime.into(),
+            modified: stat.stx_mtime.into(),
+            changed: stat.stx_ctime.into(),
+        }
+    }
+}
+
+/// A file just before and just after a change, with no other client's change between.
+#[derive(Debug, Clone, Copy)]
+pub struct Transition {
+    pub before: Attributes,
+    pub after: Attributes,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum NewTime {
+    Now,
+    At(Time),
+}
+
+/// Attributes to set.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Changes {
+    pub mode: Option<u32>,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub size: Option<u64>,
+    pub accessed: Option<NewTime>,
+    pub modified: Option<NewTime>,
+}

@@ -1,0 +1,242 @@
+//! A file as one caller may use it: attributes and permissions.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rustix::fs::{Access, AtFlags, CWD};
+use smallvec::SmallVec;
+
+use super::export::Grant;
+use super::node::{Direction, Node};
+use super::volume::{Medium, path_of};
+use super::{Attributes, ExportId, FileSystem, Handle, Identity, Kind};
+use crate::status::{Result, Status};
+
+/// How long a change to an ACL can go unnoticed by reads and writes that are already flowing.
+const VERDICT_LIFETIME: Duration = Duration::from_secs(1);
+const MAX_VERDICTS: usize = 8;
+
+/// The bits of the ACCESS procedure, the same in every version.
+const MAY_READ: u32 = 0x01;
+const MAY_LOOKUP: u32 = 0x02;
+const MAY_MODIFY: u32 = 0x04;
+const MAY_EXTEND: u32 = 0x08;
+const MAY_DELETE: u32 = 0x10;
+const MAY_EXECUTE: u32 = 0x20;
+
+/// What the kernel said that one caller may do.
+struct Verdict {
+    identity: Identity,
+    /// Mode, owner and group.
+    basis: [u32; 3],
+    rights: Access,
+    given: Instant,
+}
+
+#[derive(Default)]
+pub struct Verdicts(Mutex<SmallVec<[Box<Verdict>; 1]>>);
+
+fn basis(attributes: &Attributes) -> [u32; 3] {
+    [attributes.mode, attributes.uid, attributes.gid]
+}
+
+#[derive(Clone)]
+pub struct File {
+    pub(super) fs: Arc<FileSystem>,
+    pub(super) node: Arc<Node>,
+    pub(super) grant: Grant,
+}
+
+/// A file, and its attributes when it was reached.
+pub struct Found {
+    pub file: File,
+    pub attributes: Attributes,
+}
+
+/// Each is the total, what is free, and what is free for users other than root.
+#[derive(Clone, Copy, Default)]
+pub struct Space {
+    pub bytes: [u64; 3],
+    pub files: [u64; 3],
+}
+
+impl File {
+    pub fn handle(&self) -> &Handle {
+        &self.node.handle
+    }
+
+    pub fn kind(&self) -> Kind {
+        self.node.kind
+    }
+
+    pub fn export(&self) -> ExportId {
+        self.node.volume.id
+    }
+
+    pub fn is_export_root(&self) -> bool {
+        self.node.handle == self.node.volume.root_handle
+    }
+
+    /// Runs `job` where it may block. It starts with the daemon's credentials: see [`Self::act`].
+    pub(super) async fn unblock<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let file = self.clone();
+        self.node.volume.unblock(move || job(&file)).await
+    }
+
+    /// Runs `work` with the caller's credentials, so that the kernel decides what is allowed.
+    pub(super) fn act<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.grant.identity.act(work)
+    }
+
+    /// Another file of the same export, for the same caller.
+    pub(super) fn sibling(&self, node: Arc<Node>) -> Self {
+        Self { fs: self.fs.clone(), node, grant: self.grant.clone() }
+    }
+
+    pub fn require_writable(&self) -> Result<()> {
+        if self.grant.read_only { Err(Status::ReadOnly) } else { Ok(()) }
+    }
+
+    pub fn require_directory(&self) -> Result<()> {
+        if self.kind() == Kind::Directory { Ok(()) } else { Err(Status::NotDirectory) }
+    }
+
+    pub fn require_regular(&self) -> Result<()> {
+        match self.kind() {
+            Kind::File => Ok(()),
+            Kind::Directory => Err(Status::IsDirectory),
+            _ => Err(Status::Invalid),
+        }
+    }
+
+    /// Always fresh, so that changes made on the server are seen.
+    pub async fn attributes(&self) -> Result<Attributes> {
+        match self.node.volume.medium {
+            Medium::Memory | Medium::Disk => self.node.attributes(),
+            Medium::Other => self.unblock(|file| file.node.attributes()).await,
+        }
+    }
+
+    /// The caller's rights where the mode alone settles them, whatever ACL the file has.
+    fn evident_rights(&self, attributes: &Attributes) -> Option<Access> {
+        let identity = &self.grant.identity;
+        let bits = if identity.is_root() {
+            0o6 | u32::from(attributes.kind == Kind::Directory || attributes.mode & 0o111 != 0)
+        } else if identity.uid == attributes.uid {
+            attributes.mode >> 6 & 0o7
+        } else {
+            return None;
+        };
+        Some(Access::from_bits_retain(bits))
+    }
+
+    fn remembered_rights(&self, attributes: &Attributes) -> Option<Access> {
+        let verdicts = self.node.verdicts.0.lock();
+        let verdict = verdicts.iter().find(|verdict| verdict.identity == self.grant.identity)?;
+        let fresh = millrace_reactor::now() < verdict.given + VERDICT_LIFETIME;
+        (fresh && verdict.basis == basis(attributes)).then_some(verdict.rights)
+    }
+
+    /// Asks the kernel. Blocks.
+    fn ask_rights(&self, attributes: &Attributes) -> Result<Access> {
+        let (path, given) = (path_of(&self.node.fd()), Instant::now());
+        let allowed =
+            |&right: &Access| rustix::fs::accessat(CWD, &path, right, AtFlags::EACCESS).is_ok();
+        let all = [Access::READ_OK, Access::WRITE_OK, Access::EXEC_OK];
+        let rights = self.act(|| Ok(all.into_iter().filter(allowed).collect()))?;
+        let identity = self.grant.identity.clone();
+        let mut verdicts = self.node.verdicts.0.lock();
+        verdicts.retain(|verdict| verdict.identity != identity);
+        verdicts.truncate(MAX_VERDICTS - 1);
+        verdicts.insert(0, Box::new(Verdict { identity, basis: basis(attributes), rights, given }));
+        Ok(rights)
+    }
+
+    /// Which of the ACCESS bits in `wanted` the caller has.
+    pub async fn access(&self, wanted: u32, attributes: &Attributes) -> Result<u32> {
+        let attributes = *attributes;
+        let mut rights = match self.evident_rights(&attributes) {
+            Some(rights) => rights,
+            None => self.unblock(move |file| file.ask_rights(&attributes)).await?,
+        };
+        rights.set(Access::WRITE_OK, rights.contains(Access::WRITE_OK) && !self.grant.read_only);
+        let needs: &[(u32, Access)] = match attributes.kind {
+            Kind::Directory => &[
+                (MAY_READ, Access::READ_OK),
+                (MAY_LOOKUP, Access::EXEC_OK),
+                (MAY_MODIFY | MAY_EXTEND | MAY_DELETE, Access::WRITE_OK.union(Access::EXEC_OK)),
+            ][..],
+            _ => &[
+                (MAY_READ, Access::READ_OK),
+                (MAY_MODIFY | MAY_EXTEND, Access::WRITE_OK),
+                (MAY_EXECUTE, Access::EXEC_OK),
+            ][..],
+        };
+        let held = needs.iter().filter(|(_, need)| rights.contains(*need));
+        Ok(held.fold(0, |all, (bits, _)| all | bits) & wanted)
+    }
+
+    /// Whether the caller may move data, if that is known without asking the kernel.
+    ///
+    /// NFS has no open file whose rights would outlive a `chmod`, so the owner always may; and a
+    /// program must be read to be executed.
+    fn may(&self, direction: Direction, attributes: &Attributes) -> Option<bool> {
+        match self.evident_rights(attributes) {
+            Some(_) => Some(true),
+            None => self.remembered_rights(attributes).map(|rights| permits(rights, direction)),
+        }
+    }
+
+    /// Checks the caller's permission and opens the file's channel. Blocks.
+    pub(super) fn authorize_now(
+        &self,
+        direction: Direction,
+        attributes: &Attributes,
+    ) -> Result<()> {
+        let allowed = match self.may(direction, attributes) {
+            Some(known) => known,
+            None => permits(self.ask_rights(attributes)?, direction),
+        };
+        if allowed { self.node.channel(direction).map(drop) } else { Err(Status::Access) }
+    }
+
+    /// Like [`Self::authorize_now`], without leaving the poller if it can. Returns the attributes.
+    pub(super) async fn authorize(&self, direction: Direction) -> Result<Attributes> {
+        self.require_regular()?;
+        if direction == Direction::Write {
+            self.require_writable()?;
+        }
+        let attributes = self.attributes().await?;
+        let open = self.node.open_channel(direction).is_some();
+        if !open || self.may(direction, &attributes) != Some(true) {
+            self.unblock(move |file| file.authorize_now(direction, &attributes)).await?;
+        }
+        Ok(attributes)
+    }
+
+    pub async fn read_link(&self) -> Result<Vec<u8>> {
+        if self.kind() != Kind::Symlink {
+            return Err(Status::Invalid);
+        }
+        self.unblock(|file| Ok(rustix::fs::readlinkat(file.node.fd(), c"", [])?.into_bytes())).await
+    }
+
+    /// The size and use of the file system.
+    pub async fn space(&self) -> Result<Space> {
+        let stat = self.unblock(|file| Ok(rustix::fs::fstatvfs(file.node.fd())?)).await?;
+        let blocks = [stat.f_blocks, stat.f_bfree, stat.f_bavail];
+        let bytes = blocks.map(|blocks| blocks.saturating_mul(stat.f_frsize));
+        Ok(Space { bytes, files: [stat.f_files, stat.f_ffree, stat.f_favail] })
+    }
+}
+
+fn permits(rights: Access, direction: Direction) -> bool {
+    rights.intersects(match direction {
+        Direction::Read => Access::READ_OK | Access::EXEC_OK,
+        Direction::Write => Access::WRITE_OK,
+    })
+}
