@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use millrace_bdev::*;
+use millrace_lab::{in_guest, sh};
 use millrace_reactor::{block_on, buffer};
 use tempfile::TempDir;
 
@@ -71,9 +72,15 @@ fn conforms<B: Bdev + 'static>(bdev: B, keeps_data: bool, grow: impl FnOnce(&B, 
         for request in [Request::WriteZeroes { offset, len }, Request::Discard { offset, len }] {
             let mut bytes = pattern((1 << 20) + 3 * block_len);
             disk.write(0, &bytes, Stability::Cached).await.unwrap();
+            let zeroes = bdev.discard_zeroes() || matches!(request, Request::WriteZeroes { .. });
             assert_eq!(disk.run(request).await, Ok(()));
-            bytes[block_len..(1 << 20) + 2 * block_len].fill(0);
-            assert_eq!(disk.read(0, bytes.len()).await, kept(&bytes));
+            let (mut found, range) =
+                (disk.read(0, bytes.len()).await.unwrap(), block_len..(1 << 20) + 2 * block_len);
+            if !zeroes {
+                found[range.clone()].fill(0);
+            }
+            bytes[range].fill(0);
+            assert!(Ok(found) == kept(&bytes));
         }
 
         for (offset, len) in [(SIZE, block_len), (1, block_len), (0, 100), (!4095, 8192)] {
@@ -182,4 +189,41 @@ fn holes_are_real_and_a_cut_file_reads_as_zeroes() {
             assert_eq!(disk.read(MIB, 8192).await, Ok(expected));
         });
     }
+}
+
+#[test]
+fn in_guest_block_devices_conform_and_a_failed_sync_stands() {
+    let open = |path: &str| FileBdev::open(Path::new(path), FileSettings::default());
+    in_guest(|| {
+        sh("modprobe -a loop dm_mod");
+        for (number, sector) in [(0, 512), (1, 4096)] {
+            let (file, device) = (format!("/run/{number}"), format!("/dev/loop{number}"));
+            sh(format!(
+                "truncate -s {SIZE} {file}; losetup --sector-size {sector} {device} {file}"
+            ));
+            assert!(matches!(open(&file).err().unwrap().problem, Problem::LoopedBack(_)));
+            let disk = open(&device).unwrap();
+            assert_eq!(
+                (disk.is_direct(), disk.geometry().physical_block_len),
+                (sector == 512, sector)
+            );
+            conforms(disk, true, |disk, size| {
+                sh(format!("truncate -s {size} {file}; losetup --set-capacity {device}"));
+                disk.rescan().unwrap();
+            });
+        }
+
+        // Its sectors are larger than the disk's blocks, so writes wait in the page cache.
+        sh(
+            "printf '0 2048 linear /dev/loop1 0\n2048 2048 error' | DM_DISABLE_UDEV=1 dmsetup create bad",
+        );
+        block_on(async {
+            let disk = Disk::on(Arc::new(open("/dev/dm-0").unwrap()));
+            assert_eq!(disk.write(MIB, &[1; 4096], Stability::Cached).await, Ok(()));
+            for _ in 0..2 {
+                assert_eq!(disk.run(Request::Flush).await, Err(IoError::Failed));
+            }
+            assert_eq!(disk.write(0, &[1; 512], Stability::Stable).await, Err(IoError::Failed));
+        });
+    });
 }

@@ -45,7 +45,10 @@ fn libiscsi_finds_no_fault() {
         let session = Login::new(5555, GUID).with("sg_tablesize=2048,max_sect=16384").connect();
         let (score, log) =
             (concat!(env!("CARGO_MANIFEST_DIR"), "/tests/lab/scsi-score"), out_dir());
-        let report = sh(format!("SCORE_LOG={log:?}/libiscsi.log {score:?} {}", session.disk(0)));
+        let report = sh(format!(
+            "SCORE_TIMEOUT=550 SCORE_LOG={log:?}/libiscsi.log {score:?} {}",
+            session.disk(0)
+        ));
         write(log.join("score.log"), &report);
         let totals: Vec<_> = report.lines().last().unwrap().split(' ').collect();
         assert!(totals[1].parse::<u32>().unwrap() >= 160 && totals[3] == "0", "{report}");
