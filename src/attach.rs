@@ -78,6 +78,7 @@ impl Attach {
             )?;
             // A reader that has gone away must not end the device.
             let _ = writeln!(stdout(), "{}", device.path().display());
+            drop(sd_notify::notify(false, &[sd_notify::NotifyState::Ready]));
             if device.is_recovered() {
                 tracing::info!(
                     "{} carries on where an earlier process stopped",

@@ -3,7 +3,11 @@
 use std::io::{Write, stdout};
 use std::path::PathBuf;
 
-use millrace_config::ConfigFile;
+use millrace_config::import::{Given, Listener, import};
+use millrace_config::{Config, ConfigFile, Guid};
+use serde_json::json;
+
+use crate::manage::Client;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -14,19 +18,39 @@ pub enum Command {
         #[arg(long)]
         print: bool,
     },
+    /// Print targetcli's saveconfig.json, or exports files, as our TOML.
+    Import {
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        /// ADDRESS[:PORT] for SRP, with NFS on its usual ports there; or rdma:// or tcp:// for
+        /// NFS alone. May be repeated.
+        #[arg(long)]
+        listen: Vec<Listener>,
+        /// The ioc_guid that hosts log in to.
+        #[arg(long)]
+        guid: Option<Guid>,
+    },
+    /// Make the daemon read its file again, and report any error.
+    Reload,
+    /// Print the daemon's running configuration.
+    Show,
 }
 
 impl Command {
-    pub fn run(self) -> anyhow::Result<()> {
-        match self {
-            Self::Check { file, print } => {
-                let file = ConfigFile::load(&file)?;
-                match print {
-                    true => write!(stdout(), "{}", file.config().to_toml())?,
-                    false => writeln!(stdout(), "{} is valid", file.path().display())?,
-                }
+    pub fn run(self, client: &Client) -> anyhow::Result<()> {
+        let text = match self {
+            Self::Check { file, print: true } => ConfigFile::load(&file)?.config().to_toml(),
+            Self::Check { file, .. } => {
+                format!("{} is valid\n", ConfigFile::load(&file)?.path().display())
             }
-        }
-        Ok(())
+            Self::Import { files, listen, guid } => {
+                let imported = import(&files, &Given { listen, guid })?;
+                imported.notes.iter().for_each(|note| eprintln!("millrace: {note}"));
+                imported.toml
+            }
+            Self::Reload => return client.command("config_reload", json!({})),
+            Self::Show => client.call::<Config>("config_get", json!({}))?.to_toml(),
+        };
+        Ok(write!(stdout(), "{text}")?)
     }
 }

@@ -8,7 +8,12 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{AbsolutePath, ByteSize, Cause, Key, Naa, Name, Problem, Serial, is_default};
+use crate::{
+    AbsolutePath, ByteSize, Cause, Key, Limits, Naa, Name, Problem, Serial, Uuid, is_default,
+};
+
+/// A request goes down a stack of bdevs by recursion.
+const MAX_STACKED: usize = 8;
 
 /// One disk, with its keys as they are written. [`Self::backend`] is the typed view.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -33,6 +38,32 @@ pub struct BdevConfig {
     /// The NAA identifier, for a disk that hosts already know. Needs `serial`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub naa: Option<Naa>,
+    /// What SPDK's tools know it by. Hosts do not see it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub uuid: Option<Uuid>,
+    /// For `error` and `delay`, the bdev beneath.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub base: Option<Name>,
+    /// For `delay`: `read`, `write`, `p99_read` and `p99_write`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub latency_us: Latencies,
+    /// For `srp`, the paths to the remote LUN.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub urls: Vec<String>,
+    /// For all hosts together.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub limits: Limits,
+}
+
+/// What a `delay` bdev adds, in microseconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Latencies {
+    pub read: u32,
+    pub write: u32,
+    /// For one read in a hundred. By default, `read`.
+    pub p99_read: Option<u32>,
+    pub p99_write: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,12 +71,21 @@ pub enum BdevKind {
     File,
     Ram,
     Null,
+    Error,
+    Delay,
+    Srp,
 }
 
-const KINDS: [(BdevKind, &str); 3] =
-    [(BdevKind::File, "file"), (BdevKind::Ram, "ram"), (BdevKind::Null, "null")];
+const KINDS: [(BdevKind, &str); 6] = [
+    (BdevKind::File, "file"),
+    (BdevKind::Ram, "ram"),
+    (BdevKind::Null, "null"),
+    (BdevKind::Error, "error"),
+    (BdevKind::Delay, "delay"),
+    (BdevKind::Srp, "srp"),
+];
 
-text_type!(BdevKind, "file (also for a block device), ram or null.");
+text_type!(BdevKind, "file (also for a block device), ram, null, error, delay or srp.");
 
 impl FromStr for BdevKind {
     type Err = String;
@@ -100,6 +140,9 @@ pub enum Backend<'a> {
     File { path: &'a AbsolutePath, size: Option<ByteSize> },
     Ram { size: ByteSize },
     Null { size: ByteSize },
+    Error { base: &'a Name },
+    Delay { base: &'a Name },
+    Srp { urls: &'a [String] },
 }
 
 impl BdevConfig {
@@ -114,6 +157,11 @@ impl BdevConfig {
             read_only: false,
             serial: None,
             naa: None,
+            uuid: None,
+            base: None,
+            latency_us: Latencies::default(),
+            urls: Vec::new(),
+            limits: Limits::default(),
         }
     }
 
@@ -128,6 +176,7 @@ impl BdevConfig {
             key.field(field).problem(message)
         };
         let size = || self.size.ok_or_else(|| missing("size", "\"1GiB\""));
+        let base = || self.base.as_ref().ok_or_else(|| missing("base", "\"disk0\""));
         Ok(match self.kind {
             BdevKind::File => Backend::File {
                 path: self.path.as_ref().ok_or_else(|| missing("path", "\"/srv/disk.img\""))?,
@@ -135,14 +184,25 @@ impl BdevConfig {
             },
             BdevKind::Ram => Backend::Ram { size: size()? },
             BdevKind::Null => Backend::Null { size: size()? },
+            BdevKind::Error => Backend::Error { base: base()? },
+            BdevKind::Delay => Backend::Delay { base: base()? },
+            BdevKind::Srp if self.urls.is_empty() => {
+                return Err(missing("urls", "[\"srp://192.0.2.1/0\"]"));
+            }
+            BdevKind::Srp => Backend::Srp { urls: &self.urls },
         })
     }
 
     fn check(&self, key: &Key) -> Result<(), Problem> {
-        use BdevKind::{File, Null, Ram};
-        let keys_and_kinds: [(_, _, &[_]); 4] = [
+        use BdevKind::{Delay, Error, File, Null, Ram, Srp};
+        let keys_and_kinds: [(_, _, &[_]); 9] = [
             ("path", self.path.is_some(), &[File]),
             ("size", self.size.is_some(), &[File, Ram, Null]),
+            ("block_size", self.block_size.is_some(), &[File, Ram, Null]),
+            ("read_only", self.read_only, &[File]),
+            ("base", self.base.is_some(), &[Error, Delay]),
+            ("latency_us", !is_default(&self.latency_us), &[Delay]),
+            ("urls", !self.urls.is_empty(), &[Srp]),
             ("serial", self.serial.is_some(), &[File]),
             ("naa", self.naa.is_some(), &[File]),
         ];
@@ -153,6 +213,7 @@ impl BdevConfig {
             }
         }
         self.backend(key)?;
+        self.limits.check(key)?;
         if self.serial.is_some() != self.naa.is_some() {
             let given = if self.serial.is_some() { "serial" } else { "naa" };
             return Err(key
@@ -173,14 +234,53 @@ impl BdevConfig {
     }
 }
 
-pub(crate) fn check(bdevs: &[BdevConfig]) -> Result<(), Problem> {
+/// Each bdev's name, and that of the bdev that stands on it, if any does.
+#[derive(Default)]
+pub(crate) struct Usable<'a>(HashMap<&'a Name, Option<&'a Name>>);
+
+impl Usable<'_> {
+    /// `key` is where the bdev is named.
+    pub fn check(&self, name: &Name, key: &Key) -> Result<(), Problem> {
+        let (cause, message) = match self.0.get(name) {
+            Some(None) => return Ok(()),
+            // Two logical units over one store would not see each other's reservations.
+            Some(Some(upper)) => (
+                Cause::Busy,
+                format!("{name} is the base of {upper}, and can be nothing else; use {upper}"),
+            ),
+            None => (
+                Cause::Missing,
+                format!("no bdev is named {name}; add one ahead of this, or correct the name"),
+            ),
+        };
+        Err(key.problem(message).because(cause))
+    }
+}
+
+pub(crate) fn check(bdevs: &[BdevConfig]) -> Result<Usable<'_>, Problem> {
+    let (mut usable, mut heights) = (Usable::default(), HashMap::new());
     for (index, bdev) in bdevs.iter().enumerate() {
-        bdev.check(&BdevConfig::key(index))?;
+        let key = BdevConfig::key(index);
+        bdev.check(&key)?;
+        if let Some(base) = &bdev.base {
+            usable.check(base, &key.field("base"))?;
+            usable.0.insert(base, Some(&bdev.name));
+            let height = heights.get(base).unwrap_or(&0) + 1;
+            if height > MAX_STACKED {
+                return Err(key.field("base").problem(format!(
+                    "more than {MAX_STACKED} bdevs would stand on one; use fewer"
+                )));
+            }
+            heights.insert(&bdev.name, height);
+        }
+        usable.0.entry(&bdev.name).or_default();
     }
     unique(bdevs, "name", |bdev| Some(&bdev.name))?;
     unique(bdevs, "path", |bdev| bdev.path.as_ref())?;
     unique(bdevs, "serial", |bdev| bdev.serial.as_ref())?;
-    unique(bdevs, "naa", |bdev| bdev.naa.as_ref())
+    unique(bdevs, "naa", |bdev| bdev.naa.as_ref())?;
+    unique(bdevs, "uuid", |bdev| bdev.uuid.as_ref())?;
+    Ok(usable)
 }
 
 fn unique<T: Eq + Hash + fmt::Display>(

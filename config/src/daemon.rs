@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::env;
+use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -21,6 +22,10 @@ pub struct DaemonConfig {
     pub pinned_memory: Option<ByteSize>,
     pub rpc_socket: Option<AbsolutePath>,
     pub state_dir: Option<AbsolutePath>,
+    /// Where to serve Prometheus metrics. By default, nowhere.
+    pub metrics: Option<SocketAddr>,
+    /// Whether changes made over RPC are written back to the file. By default, yes.
+    pub persist: Option<bool>,
 }
 
 impl DaemonConfig {
@@ -41,6 +46,28 @@ impl DaemonConfig {
 
     pub fn state_dir(&self) -> PathBuf {
         self.state_dir.as_deref().map_or_else(default_state_dir, Path::to_owned)
+    }
+
+    pub fn persist(&self) -> bool {
+        self.persist.unwrap_or(true)
+    }
+
+    /// Fails if going from these settings to `new` takes a restart.
+    pub fn check_live_change(&self, new: &Self) -> Result<(), Problem> {
+        let fixed = [
+            ("cores", self.cores == new.cores),
+            ("pinned_memory", self.pinned_memory() == new.pinned_memory()),
+            ("rpc_socket", self.rpc_socket() == new.rpc_socket()),
+            ("state_dir", self.state_dir() == new.state_dir()),
+            ("metrics", self.metrics == new.metrics),
+        ];
+        match fixed.iter().find(|(_, is_same)| !is_same) {
+            Some((field, _)) => {
+                Err(Self::key(field)
+                    .problem("this cannot change while the daemon runs; restart it"))
+            }
+            None => Ok(()),
+        }
     }
 
     pub(crate) fn check(&self) -> Result<(), Problem> {

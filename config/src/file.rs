@@ -9,7 +9,7 @@ use serde_path_to_error::Segment;
 use toml_edit::Document;
 
 use crate::problem::Step;
-use crate::{Config, Key, Printable, Problem};
+use crate::{Cause, Config, Key, Printable, Problem, write_back};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
@@ -43,7 +43,7 @@ impl fmt::Display for ConfigError {
 }
 
 /// Reads a UTF-8 file of bounded size, without its byte-order mark.
-fn read_text(path: &Path) -> io::Result<String> {
+pub(crate) fn read_text(path: &Path) -> io::Result<String> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > MAX_FILE_BYTES {
@@ -62,6 +62,18 @@ impl ConfigFile {
             problem: Key::default().problem(&error).because((&error).into()),
         })?;
         Self::parse(path, text)
+    }
+
+    /// Reads the file again. An empty one is more likely half saved than meant to end everything.
+    pub fn reload(&self) -> Result<Self, ConfigError> {
+        let new = Self::load(&self.path)?;
+        if new.text.is_empty() && !self.text.is_empty() {
+            return Err(new.locate(
+                Key::default()
+                    .problem("the file is empty; to serve nothing, leave a comment in it"),
+            ));
+        }
+        Ok(new)
     }
 
     /// `path` is only for messages.
@@ -87,6 +99,36 @@ impl ConfigFile {
 
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// This file, changed as little as it takes to mean `config`.
+    pub fn with(&self, config: &Config) -> Result<Self, Problem> {
+        let refuse = |why: &dyn fmt::Display| {
+            Key::default().problem(format!("the change cannot be written as TOML: {why}"))
+        };
+        let text =
+            write_back::rewrite(&self.text, &self.config, config).map_err(|why| refuse(&why))?;
+        if text.len() as u64 > MAX_FILE_BYTES {
+            return Err(refuse(&"the file would be larger than 16 MiB"));
+        }
+        let new = Self::parse(&self.path, text).map_err(|why| refuse(&why))?;
+        if new.config == *config { Ok(new) } else { Err(refuse(&"it would read back differently")) }
+    }
+
+    /// Fails if what is on disk is no longer this text.
+    pub fn check_unedited(&self) -> Result<(), Problem> {
+        if read_text(&self.path).is_ok_and(|text| text == self.text) {
+            return Ok(());
+        }
+        let message = format!(
+            "{} has been edited since it was loaded; run `millrace config reload` first",
+            self.path.display()
+        );
+        Err(Key::default().problem(message).because(Cause::Busy))
     }
 
     /// Adds the line of the problem's key or, if that is left out, of the table that lacks it.

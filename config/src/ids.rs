@@ -13,12 +13,28 @@ pub struct Name(String);
 
 text_type!(Name, "Up to 63 letters, digits and `_.:-`.");
 
+fn suits_name(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "_.:-".contains(c)
+}
+
+impl Name {
+    /// The nearest name to any text.
+    pub(crate) fn like(text: &str) -> Self {
+        let mended =
+            text.trim_start_matches('-').chars().map(|c| if suits_name(c) { c } else { '_' });
+        Self(
+            Some(mended.take(63).collect::<String>())
+                .filter(|it| !it.is_empty())
+                .unwrap_or("_".into()),
+        )
+    }
+}
+
 impl FromStr for Name {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let allowed = |c: char| c.is_ascii_alphanumeric() || "_.:-".contains(c);
-        if (1..64).contains(&text.len()) && text.chars().all(allowed) && !text.starts_with('-') {
+        if (1..64).contains(&text.len()) && text.chars().all(suits_name) && !text.starts_with('-') {
             return Ok(Self(text.into()));
         }
         Err(format!(
@@ -170,5 +186,27 @@ impl FromStr for Serial {
 impl fmt::Display for Serial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
+    }
+}
+
+/// What SPDK's tools know a bdev by. Hosts do not see it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Uuid(pub u128);
+
+text_type!(Uuid, "32 hex digits, with or without dashes.");
+
+impl FromStr for Uuid {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let uuid = hex(&text.trim().replace('-', ""), 32).map(Self);
+        uuid.ok_or_else(|| format!("{text:?} is not a UUID; write 32 hex digits"))
+    }
+}
+
+impl fmt::Display for Uuid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let digits = format!("{:032x}", self.0);
+        f.write_str(&[0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &digits[part]).join("-"))
     }
 }

@@ -11,21 +11,27 @@ mod text;
 mod bdev;
 mod daemon;
 mod file;
+mod host_device;
 mod ids;
+pub mod import;
+mod limits;
 mod network;
 mod nfs;
 mod port_group;
 mod problem;
+pub mod rpc;
 mod size;
 mod srp;
 mod write_back;
 
 use serde::{Deserialize, Serialize};
 
-pub use bdev::{Backend, BdevConfig, BdevKind, BlockSize};
+pub use bdev::{Backend, BdevConfig, BdevKind, BlockSize, Latencies};
 pub use daemon::DaemonConfig;
 pub use file::{ConfigError, ConfigFile};
-pub use ids::{AbsolutePath, Guid, InitiatorId, Naa, Name, Serial};
+pub use host_device::{HostDeviceConfig, HostDriver};
+pub use ids::{AbsolutePath, Guid, InitiatorId, Naa, Name, Serial, Uuid};
+pub use limits::{HostConfig, Limits};
 pub use network::{HostPattern, Network};
 pub use nfs::{ExportAccess, ExportConfig, NfsConfig, NfsListen, Terms};
 pub use port_group::{PortGroupConfig, PortState};
@@ -46,6 +52,12 @@ pub struct Config {
     pub srp: Vec<SrpConfig>,
     #[serde(skip_serializing_if = "is_default")]
     pub nfs: NfsConfig,
+    #[serde(skip_serializing_if = "is_default")]
+    pub host: Vec<HostConfig>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub ublk: Vec<HostDeviceConfig>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub nbd: Vec<HostDeviceConfig>,
 }
 
 impl Config {
@@ -57,8 +69,10 @@ impl Config {
     /// Checks what the types cannot: that names are unique and references lead somewhere.
     pub fn check(&self) -> Result<(), Problem> {
         self.daemon.check()?;
-        bdev::check(&self.bdev)?;
-        srp::check(&self.srp, &self.bdev)?;
+        let bdevs = bdev::check(&self.bdev)?;
+        srp::check(&self.srp, &bdevs)?;
+        host_device::check(self, &bdevs)?;
+        limits::check(&self.host)?;
         port_group::check(&self.srp)?;
         self.nfs.check()?;
         Ok(())

@@ -31,6 +31,19 @@ impl Network {
     pub fn contains(&self, address: IpAddr) -> bool {
         self.specificity(address).is_some()
     }
+
+    /// Whether every host of `other` is in this one.
+    pub fn covers(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Subnet(own), Self::Subnet(other)) => own.contains(other),
+            _ => *self == Self::Any,
+        }
+    }
+
+    /// The subnet of `ADDRESS/MASK`, whatever the host part of the address.
+    pub(crate) fn enclosing(text: &str) -> Option<Self> {
+        with_mask(text).map(|net| Self::Subnet(without_ipv4_mapping(net.trunc())))
+    }
 }
 
 impl From<IpAddr> for Network {
@@ -52,18 +65,11 @@ impl FromStr for Network {
         if text.trim().eq_ignore_ascii_case("any") {
             return Ok(Self::Any);
         }
-        let Some((address, mask)) = text.trim().split_once('/') else {
-            return text.trim().parse::<IpAddr>().map(Self::from).map_err(|_| malformed());
-        };
-        let address: IpAddr = address.parse().map_err(|_| malformed())?;
-        let net = match (mask.parse::<u8>(), mask.parse::<IpAddr>()) {
-            (Ok(prefix_len), _) => IpNet::new(address, prefix_len).ok(),
-            (_, Ok(mask)) if mask.is_ipv4() == address.is_ipv4() => {
-                IpNet::with_netmask(address, mask).ok()
-            }
-            _ => None,
-        };
-        let net = net.ok_or_else(malformed)?;
+        if let Ok(address) = text.trim().parse::<IpAddr>() {
+            return Ok(address.into());
+        }
+        let net = with_mask(text.trim()).ok_or_else(malformed)?;
+        let address = net.addr();
         if net != net.trunc() {
             return Err(format!(
                 "{text:?} is ambiguous; write {address} for the one host, or {} for its subnet",
@@ -71,6 +77,18 @@ impl FromStr for Network {
             ));
         }
         Ok(Self::Subnet(without_ipv4_mapping(net)))
+    }
+}
+
+fn with_mask(text: &str) -> Option<IpNet> {
+    let (address, mask) = text.split_once('/')?;
+    let address: IpAddr = address.parse().ok()?;
+    match (mask.parse::<u8>(), mask.parse::<IpAddr>()) {
+        (Ok(prefix_len), _) => IpNet::new(address, prefix_len).ok(),
+        (_, Ok(mask)) if mask.is_ipv4() == address.is_ipv4() => {
+            IpNet::with_netmask(address, mask).ok()
+        }
+        _ => None,
     }
 }
 
@@ -104,6 +122,21 @@ pub enum HostPattern {
 text_type!(HostPattern, "An address, subnet, GID, initiator port ID (32 hex digits), or \"any\".");
 
 impl HostPattern {
+    /// Whether every host that `other` names is certainly named by this too.
+    pub fn covers(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Network(own), Self::Network(other)) => own.covers(other),
+            _ => self == other || *self == Self::Network(Network::Any),
+        }
+    }
+
+    /// Whether one host could match both. Any address may present any ID.
+    pub fn may_overlap(&self, other: &Self) -> bool {
+        std::mem::discriminant(self) != std::mem::discriminant(other)
+            || self.covers(other)
+            || other.covers(self)
+    }
+
     /// `None` if it does not match; otherwise a rank that is higher for a closer match.
     pub fn specificity(&self, address: Option<IpAddr>, id: Option<InitiatorId>) -> Option<u8> {
         match self {

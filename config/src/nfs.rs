@@ -10,7 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::text::strip_prefix;
-use crate::{AbsolutePath, Cause, Key, Network, Problem, is_default};
+use crate::{AbsolutePath, Cause, Key, Limits, Network, Problem, is_default};
 
 /// `nobody` and `nogroup`.
 const ANONYMOUS_ID: u32 = 65534;
@@ -60,7 +60,7 @@ macro_rules! with_terms {
         }
 
         impl $name {
-            fn terms(&self, unless_given: Terms) -> Terms {
+            pub(crate) fn terms(&self, unless_given: Terms) -> Terms {
                 Terms {
                     read_only: self.read_only.unwrap_or(unless_given.read_only),
                     root_squash: self.root_squash.unwrap_or(unless_given.root_squash),
@@ -82,6 +82,9 @@ with_terms! {
         /// Serve every caller as the user that the daemon runs as, which needs no privilege.
         #[serde(default, skip_serializing_if = "is_default")]
         pub single_user: bool,
+        /// For all hosts together.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub limits: Limits,
         /// Hosts that get other terms.
         #[serde(default, skip_serializing_if = "is_default")]
         pub access: Vec<ExportAccess>,
@@ -184,6 +187,7 @@ impl NfsConfig {
                 ));
             }
             export.check(&key)?;
+            export.limits.check(&key)?;
             if !paths.insert(path) {
                 return twice(key.field("path"), &path);
             }

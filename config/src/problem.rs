@@ -35,6 +35,10 @@ impl Key {
     pub fn problem(&self, message: impl ToString) -> Problem {
         Problem { key: self.clone(), message: message.to_string(), cause: Cause::Invalid }
     }
+
+    pub(crate) fn twice(&self, what: impl fmt::Display) -> Problem {
+        self.problem(format!("{what} is used twice; keep one")).because(Cause::Duplicate)
+    }
 }
 
 impl fmt::Display for Key {

@@ -10,8 +10,9 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, Deserializer};
 use serde::{Deserialize, Serialize, Serializer};
 
+use crate::bdev::Usable;
 use crate::text::strip_prefix;
-use crate::{AbsolutePath, BdevConfig, Cause, Guid, HostPattern, InitiatorId, Key, Name, Problem};
+use crate::{AbsolutePath, Cause, Guid, HostPattern, InitiatorId, Key, Name, Problem};
 use crate::{PortGroupConfig, is_default};
 
 const DEFAULT_PORT: u16 = 5555;
@@ -32,9 +33,16 @@ pub struct SrpConfig {
     pub listen: Vec<Listen>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub luns: Luns,
+    /// Numbers that were removed, and that a new LUN gets only if asked to: a host may still take
+    /// one for the old disk.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub retired_luns: Vec<LunNumber>,
     /// The hosts that get `luns`. By default, nobody.
     #[serde(default, skip_serializing_if = "is_default")]
     pub allow: Vec<HostPattern>,
+    /// Hosts that are refused, whatever would admit them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub deny: Vec<HostPattern>,
     /// The largest IU that a host may send.
     #[serde(default, skip_serializing_if = "is_default")]
     pub max_it_iu_size: Option<u32>,
@@ -69,6 +77,51 @@ pub struct Grant<'a> {
 }
 
 impl SrpConfig {
+    /// A target with no listener, LUN or host.
+    pub fn new(name: Name) -> Self {
+        let (guid, listen, luns, retired_luns, allow, deny, max_it_iu_size, access, port_group) =
+            Default::default();
+        Self {
+            name,
+            guid,
+            listen,
+            luns,
+            retired_luns,
+            allow,
+            deny,
+            max_it_iu_size,
+            access,
+            port_group,
+        }
+    }
+
+    pub fn denies(&self, address: Option<IpAddr>, id: InitiatorId) -> bool {
+        self.deny.iter().any(|host| host.specificity(address, Some(id)).is_some())
+    }
+
+    /// Takes LUNs from every host, and gives their bdevs.
+    pub(crate) fn remove_luns(
+        &mut self,
+        is_it: impl Fn(&LunNumber, &Lun) -> bool,
+    ) -> HashSet<Name> {
+        let mut removed = Vec::new();
+        for luns in self.lun_maps_mut() {
+            removed.extend(luns.extract_if(.., |number, lun| is_it(number, lun)));
+        }
+        self.retire(removed.iter().map(|(number, _)| *number));
+        removed.into_iter().map(|(_, lun)| lun.bdev).collect()
+    }
+
+    pub(crate) fn retire(&mut self, numbers: impl IntoIterator<Item = LunNumber>) {
+        self.retired_luns.extend(numbers);
+        self.retired_luns.sort_unstable();
+        self.retired_luns.dedup();
+    }
+
+    fn lun_maps_mut(&mut self) -> impl Iterator<Item = &mut Luns> {
+        [&mut self.luns].into_iter().chain(self.access.iter_mut().flat_map(|it| &mut it.luns))
+    }
+
     pub fn key(index: usize) -> Key {
         Key::new("srp").index(index)
     }
@@ -85,7 +138,7 @@ impl SrpConfig {
             allow.iter().filter_map(move |host| Some((host.specificity(address, Some(id))?, grant)))
         });
         let closest = matches.max_by_key(|&(rank, _)| rank).map(|(_, grant)| grant);
-        closest.or(address.is_none().then_some(general))
+        closest.or(address.is_none().then_some(general)).filter(|_| !self.denies(address, id))
     }
 
     /// Every LUN that any host may get.
@@ -93,7 +146,7 @@ impl SrpConfig {
         self.luns.values().chain(self.access.iter().flat_map(|it| &it.luns).flat_map(Luns::values))
     }
 
-    fn check(&self, key: &Key, bdevs: &HashSet<&Name>) -> Result<(), Problem> {
+    fn check(&self, key: &Key, bdevs: &Usable) -> Result<(), Problem> {
         if self.listen.is_empty() {
             let message =
                 "the target would listen nowhere; add an address, such as \"192.0.2.1:5555\"";
@@ -120,14 +173,11 @@ impl SrpConfig {
             }
             let mut mapped = HashSet::new();
             for (number, Lun { bdev, .. }) in luns.into_iter().flatten() {
-                let problem = |message| key.field("luns").field(number).problem(message);
-                if !bdevs.contains(bdev) {
-                    let message = format!("no bdev is named {bdev}; add one, or correct the name");
-                    return Err(problem(message).because(Cause::Missing));
-                }
+                let key = key.field("luns").field(number);
+                bdevs.check(bdev, &key)?;
                 if !mapped.insert(bdev) {
                     let message = format!("{bdev} has two LUN numbers for one host; keep one");
-                    return Err(problem(message).because(Cause::Duplicate));
+                    return Err(key.problem(message).because(Cause::Duplicate));
                 }
             }
         }
@@ -151,27 +201,22 @@ fn check_iu_size(size: u32) -> Result<(), String> {
     Ok(())
 }
 
-pub(crate) fn check(targets: &[SrpConfig], bdevs: &[BdevConfig]) -> Result<(), Problem> {
-    let bdevs = bdevs.iter().map(|bdev| &bdev.name).collect();
+pub(crate) fn check(targets: &[SrpConfig], bdevs: &Usable) -> Result<(), Problem> {
     let (mut names, mut guids, mut listeners) = (HashSet::new(), HashSet::new(), HashSet::new());
     for (index, target) in targets.iter().enumerate() {
         let key = SrpConfig::key(index);
-        let taken = |key: Key, what: &dyn fmt::Display| {
-            let message = format!("{what} is used twice; keep one");
-            Err(key.problem(message).because(Cause::Duplicate))
-        };
-        target.check(&key, &bdevs)?;
+        target.check(&key, bdevs)?;
         if !names.insert(&target.name) {
-            return taken(key.field("name"), &target.name);
+            return Err(key.field("name").twice(&target.name));
         }
         if let Some(guid) = target.guid.filter(|&guid| !guids.insert(guid)) {
-            return taken(key.field("guid"), &guid);
+            return Err(key.field("guid").twice(guid));
         }
         for (index, listen) in target.listen.iter().enumerate() {
             // Targets may share an address, but a socket's path names its target.
             let owner = (!matches!(listen, Listen::Shm(_))).then_some(&target.name);
             if !listeners.insert((listen, owner)) {
-                return taken(key.field("listen").index(index), listen);
+                return Err(key.field("listen").index(index).twice(listen));
             }
         }
     }
@@ -262,6 +307,13 @@ pub struct Lun {
     pub bdev: Name,
     #[serde(default)]
     pub read_only: bool,
+}
+
+impl Lun {
+    /// As `0=disk0`, or `1=golden(ro)`.
+    pub fn describe(&self, number: LunNumber, read_only: bool) -> String {
+        format!("{number}={}{}", self.bdev, if read_only || self.read_only { "(ro)" } else { "" })
+    }
 }
 
 impl Serialize for Lun {

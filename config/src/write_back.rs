@@ -15,13 +15,8 @@ const NAMING_KEYS: [&str; 5] = ["name", "path", "bdev", "allow", "match"];
 
 /// `text` must read as `old`.
 pub(crate) fn rewrite(text: &str, old: &Config, new: &Config) -> Result<String, Error> {
-    let mut document: DocumentMut = text.parse()?;
-    // Comments at the end stay ahead of what is added, beside the lines that they follow.
-    let had_only_comments = document.is_empty();
-    let header = if had_only_comments { text } else { "" };
-    if had_only_comments {
-        document = DocumentMut::new();
-    }
+    let (header, body) = text.split_at(header_len(text));
+    let mut document: DocumentMut = body.parse()?;
     merge_tables(document.as_table_mut(), &to_table(old)?, &to_table(new)?, Place::Root);
     let separator = if header.is_empty() || header.ends_with('\n') { "" } else { "\n" };
     let result = format!("{header}{separator}{document}");
@@ -30,6 +25,20 @@ pub(crate) fn rewrite(text: &str, old: &Config, new: &Config) -> Result<String, 
     } else {
         result
     })
+}
+
+/// The opening comments belong to the file, not to a first table that may be removed.
+fn header_len(text: &str) -> usize {
+    let (mut len, mut to_last_gap) = (0, 0);
+    for line in text.split_inclusive('\n') {
+        len += line.len();
+        match line.trim().chars().next() {
+            None => to_last_gap = len,
+            Some('#') => {}
+            Some(_) => return to_last_gap,
+        }
+    }
+    len
 }
 
 fn to_table(config: &Config) -> Result<InlineTable, Error> {

@@ -5,12 +5,14 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use millrace_config::{InitiatorId, Name, SrpConfig};
+use millrace_meter::Meter;
 use millrace_scsi::{Access, LogicalUnit, LunMap};
 use millrace_srp::target::{Admission, Applicant};
 use millrace_transport::Peer;
 use parking_lot::Mutex;
 
 use crate::disks::Disks;
+use crate::meters::{Caller, Meters};
 use crate::portals::endpoint;
 
 /// A target's table, with its bdevs' names resolved.
@@ -33,6 +35,9 @@ impl Rules {
             return Err(format!("target {target} no longer listens on {}", applicant.endpoint));
         }
         let (address, id) = (address_of(&applicant.peer), InitiatorId(applicant.initiator_id.0));
+        if self.config.denies(address, id) {
+            return Err(format!("it is denied; to admit it to target {target}, take it off deny"));
+        }
         let grant = self.config.grant(address, id).ok_or_else(|| {
             let host = address.map_or_else(|| id.to_string(), |address| address.to_string());
             format!("it is not allowed; to admit it to target {target}, add allow = [\"{host}\"]")
@@ -47,7 +52,7 @@ impl Rules {
 }
 
 /// What `allow` is matched against; `None` for a process on this machine.
-pub fn address_of(peer: &Peer) -> Option<IpAddr> {
+fn address_of(peer: &Peer) -> Option<IpAddr> {
     match *peer {
         Peer::Rdma { gid, address } => {
             let gid = gid.unwrap_or(std::net::Ipv6Addr::UNSPECIFIED);
@@ -57,25 +62,36 @@ pub fn address_of(peer: &Peer) -> Option<IpAddr> {
     }
 }
 
+pub fn caller(applicant: &Applicant) -> Caller {
+    Caller { address: address_of(&applicant.peer), id: Some(InitiatorId(applicant.initiator_id.0)) }
+}
+
 /// The rules in force.
-pub struct Gate(Mutex<Arc<Rules>>);
+pub struct Gate {
+    rules: Mutex<Arc<Rules>>,
+    meters: Arc<Meters>,
+}
 
 impl Gate {
-    pub fn new(rules: Arc<Rules>) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(rules)))
+    pub fn new(rules: Arc<Rules>, meters: Arc<Meters>) -> Arc<Self> {
+        Arc::new(Self { rules: Mutex::new(rules), meters })
     }
 
     pub fn rules(&self) -> Arc<Rules> {
-        self.0.lock().clone()
+        self.rules.lock().clone()
     }
 
     pub fn replace(&self, rules: Arc<Rules>) {
-        *self.0.lock() = rules;
+        *self.rules.lock() = rules;
     }
 }
 
 impl Admission for Gate {
     fn admit(&self, applicant: &Applicant) -> Result<LunMap, String> {
         self.rules().luns_for(applicant)
+    }
+
+    fn meter(&self, applicant: &Applicant) -> Arc<Meter> {
+        self.meters.of(caller(applicant))
     }
 }

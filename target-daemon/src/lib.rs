@@ -10,16 +10,22 @@ mod admission;
 mod counters;
 mod daemon;
 mod disks;
+pub mod doctor;
 mod durable;
 mod fingerprint;
+mod host_devices;
 mod identities;
 mod logging;
 mod memlock;
+mod meters;
 mod port_groups;
 mod portals;
 
+mod prometheus;
+mod rpc;
 mod serve;
 mod state_dir;
+mod status;
 mod targets;
 mod unit_records;
 

@@ -30,8 +30,9 @@ pub fn needed(config: &Config) -> u64 {
 }
 
 /// Without an RDMA device, pinning only makes disk I/O a little faster.
-fn uses_rdma(config: &Config) -> bool {
+pub fn uses_rdma(config: &Config) -> bool {
     config.srp.iter().flat_map(|target| &target.listen).any(|it| !matches!(it, Listen::Shm(_)))
+        || config.bdev.iter().flat_map(|bdev| &bdev.urls).any(|url| url.starts_with("srp"))
         || config.nfs.listen.iter().any(|listen| listen.rdma().is_some())
 }
 

@@ -14,6 +14,7 @@ use crate::admission::{Gate, Rules};
 use crate::disks::Disks;
 use crate::identities::Identities;
 use crate::logging::announce;
+use crate::meters::Meters;
 use crate::port_groups::PortGroups;
 use crate::portals::{Offers, RunningPortal, destinations, endpoint};
 use crate::state_dir::create_socket_dir;
@@ -29,8 +30,9 @@ pub struct RunningTarget {
     pub gate: Arc<Gate>,
 }
 
-#[derive(Default)]
 pub struct Targets {
+    pollers: Pollers,
+    meters: Arc<Meters>,
     /// In the order of the configuration.
     running: Vec<RunningTarget>,
     portals: HashMap<Listen, RunningPortal>,
@@ -50,6 +52,15 @@ pub struct TargetPlan {
 }
 
 impl Targets {
+    pub fn new(pollers: Pollers, meters: Arc<Meters>) -> Self {
+        let (running, portals, past, advertiser) = Default::default();
+        Self { pollers, meters, running, portals, past, advertiser }
+    }
+
+    pub fn all(&self) -> &[RunningTarget] {
+        &self.running
+    }
+
     pub fn bind(&self, config: &Config) -> Result<NewListeners, Problem> {
         let mut new = HashMap::new();
         for (index, target) in config.srp.iter().enumerate() {
@@ -77,7 +88,6 @@ impl Targets {
         listeners: NewListeners,
         disks: &Disks,
         identities: &mut Identities,
-        pollers: &Pollers,
     ) -> Result<TargetPlan, Problem> {
         let mut plan = TargetPlan {
             targets: Vec::new(),
@@ -96,7 +106,11 @@ impl Targets {
             }
             let running = match self.running.iter().find(|running| running.guid == guid) {
                 Some(running) => running.clone(),
-                None => RunningTarget::new(guid, &rules, pollers),
+                None => RunningTarget::new(
+                    guid,
+                    Gate::new(rules.clone(), self.meters.clone()),
+                    &self.pollers,
+                ),
             };
             running
                 .check_no_disk_is_swapped(&rules)
@@ -202,9 +216,9 @@ fn max_it_iu_size(config: &SrpConfig) -> u32 {
 }
 
 impl RunningTarget {
-    fn new(guid: Guid, rules: &Arc<Rules>, pollers: &Pollers) -> Self {
+    fn new(guid: Guid, gate: Arc<Gate>, pollers: &Pollers) -> Self {
+        let rules = gate.rules();
         let (name, max_it_iu_size) = (rules.config.name.to_string(), max_it_iu_size(&rules.config));
-        let gate = Gate::new(rules.clone());
         let settings = TargetSettings { name, guid: guid.0, max_it_iu_size };
         Self { guid, target: Target::new(settings, gate.clone(), pollers.clone()), gate }
     }

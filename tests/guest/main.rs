@@ -5,4 +5,5 @@ mod cluster;
 mod initiator;
 mod lab;
 mod nfs;
+mod operations;
 mod stock_initiator;

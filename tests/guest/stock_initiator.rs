@@ -195,7 +195,7 @@ fn logins_leave_nothing_behind_and_steady_io_allocates_nothing() {
             Some(holdings(&mut daemon)).filter(|now| now[..3] == [0, 1, 0])
         });
         for _ in 0..50 {
-            login.connect().logout();
+            Login::new(5555, GUID).with("ch_count=1").connect().logout();
         }
         wait_until(&format!("the daemon to hold no more than {at_rest:?}"), || {
             holdings(&mut daemon).iter().zip(at_rest).all(|(now, then)| *now <= then)

@@ -3,4 +3,6 @@
 mod infiniband;
 mod load;
 mod nfs;
+mod operations;
+mod rpc;
 mod start;

@@ -12,6 +12,7 @@ mod fabric;
 mod limits;
 pub mod mad;
 mod mkey_cache;
+mod private_socket;
 mod shm;
 mod verbs;
 
@@ -24,4 +25,5 @@ pub use establish::{DialError, Incoming, Listener, Route};
 pub use fabric::{Access, RemoteSegment};
 pub use limits::{DeviceFacts, Limits, MemoryModel, QueueShape};
 pub use mkey_cache::{WindowStats, window_stats};
+pub use private_socket::{SocketClaim, listen_privately};
 pub use verbs::{PortInfo, ports};

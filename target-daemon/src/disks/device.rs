@@ -2,10 +2,14 @@
 
 use std::error::Error;
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
-use millrace_bdev::{Bdev, FileBdev, NullBdev, RamBdev, SizeError, whole_blocks};
-use millrace_config::{Backend, BdevConfig, ByteSize, Key, Problem};
+use millrace_bdev::{
+    Bdev, Delay, DelayDisk, FaultyDisk, FileBdev, NullBdev, RamBdev, SizeError, whole_blocks,
+};
+use millrace_config::{Backend, BdevConfig, ByteSize, Cause, Key, Latencies, Problem};
+use millrace_initiator::{ConnectSettings, LunUrl, RemoteDisk};
 
 use super::file::{self, Undo};
 use crate::identities::Identities;
@@ -15,6 +19,9 @@ pub enum Device {
     File(Arc<FileBdev>),
     Ram(Arc<RamBdev>),
     Null(Arc<NullBdev>),
+    Error(Arc<FaultyDisk>),
+    Delay(Arc<DelayDisk>),
+    Srp(Arc<RemoteDisk>),
 }
 
 impl Device {
@@ -28,11 +35,19 @@ impl Device {
             Backend::File { path, .. } => file::check(config, path, key, identities),
             Backend::Ram { size } => RamBdev::check(size.0, block_len(config))
                 .map_err(|it| key.field("size").problem(it)),
+            Backend::Srp { urls } => parse_urls(urls, key).map(drop),
             _ => Ok(()),
         }
     }
 
-    pub(super) fn open(config: &BdevConfig, key: &Key, undo: &mut Undo) -> Result<Self, Problem> {
+    pub(super) fn open(
+        config: &BdevConfig,
+        base: Option<Arc<dyn Bdev>>,
+        key: &Key,
+        state_dir: &Path,
+        undo: &mut Undo,
+    ) -> Result<Self, Problem> {
+        let base = || base.expect("a base comes before what stands on it");
         let bad_size = |error| key.field("size").problem(error);
         Ok(match config.backend(key)? {
             Backend::File { path, .. } => Self::File(file::open(config, path, key, undo)?),
@@ -42,7 +57,31 @@ impl Device {
             Backend::Null { size } => {
                 Self::Null(NullBdev::new(size.0, block_len(config)).map_err(bad_size)?.into())
             }
+            Backend::Error { .. } => Self::Error(FaultyDisk::new(base()).into()),
+            Backend::Delay { .. } => Self::Delay(DelayDisk::new(base()).into()),
+            Backend::Srp { urls } => {
+                let (purpose, state_dir) = ("bdev".into(), state_dir.into());
+                let settings = ConnectSettings { purpose, state_dir, ..ConnectSettings::default() };
+                let connected = RemoteDisk::connect(&parse_urls(urls, key)?, settings);
+                Self::Srp(
+                    connected
+                        .map_err(|why| key.field("urls").problem(why).because(Cause::Missing))?,
+                )
+            }
         })
+    }
+
+    pub(super) fn set_latencies(&self, latencies: Latencies) {
+        let delay = |usual: u32, rare: Option<u32>| Delay {
+            usual_us: usual.into(),
+            rare_us: rare.unwrap_or(usual).into(),
+        };
+        if let Self::Delay(disk) = self {
+            disk.set(
+                delay(latencies.read, latencies.p99_read),
+                delay(latencies.write, latencies.p99_write),
+            );
+        }
     }
 
     pub(super) fn bdev(&self) -> Arc<dyn Bdev> {
@@ -50,6 +89,9 @@ impl Device {
             Self::File(disk) => disk,
             Self::Ram(disk) => disk,
             Self::Null(disk) => disk,
+            Self::Error(disk) => disk,
+            Self::Delay(disk) => disk,
+            Self::Srp(disk) => disk,
         }
     }
 
@@ -95,4 +137,11 @@ impl Device {
 
 fn block_len(config: &BdevConfig) -> u32 {
     config.block_size.unwrap_or_default().into()
+}
+
+fn parse_urls(urls: &[String], key: &Key) -> Result<Vec<LunUrl>, Problem> {
+    let parse = |(index, url): (usize, &String)| {
+        url.parse().map_err(|why| key.field("urls").index(index).problem(why))
+    };
+    urls.iter().enumerate().map(parse).collect()
 }

@@ -3,22 +3,37 @@
 mod device;
 mod file;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use millrace_config::{BdevConfig, Config, Key, Name, Problem};
+use millrace_bdev::MeteredDisk;
+use millrace_config::{BdevConfig, Config, Key, Name, Problem, Uuid};
+use millrace_meter::{Meter, Reading};
 use millrace_scsi::{Identity, LogicalUnit, UnitSettings};
+use parking_lot::Mutex;
 
 pub use self::device::Device;
 use self::file::Undo;
 use crate::identities::{Identities, random_identity};
+use crate::meters::set_limits;
 use crate::unit_records::persistence;
 
 #[derive(Clone)]
 pub struct Disk {
     pub config: BdevConfig,
     pub device: Device,
+    /// Its bdev is `device` behind `meter`.
     pub unit: Arc<LogicalUnit>,
+    pub meter: Arc<Meter>,
+    pub marks: Arc<Mutex<Marks>>,
+}
+
+/// Earlier readings of a meter, which SPDK's methods count from.
+#[derive(Default)]
+pub struct Marks {
+    /// By thread.
+    pub iostat: Vec<(i32, Reading)>,
+    pub histogram: Option<Reading>,
 }
 
 #[derive(Default)]
@@ -34,14 +49,29 @@ impl Disks {
         self.0.get(name)
     }
 
+    /// `config` must be the one that is live.
+    pub fn in_order<'a>(&'a self, config: &'a Config) -> impl Iterator<Item = &'a Disk> {
+        config.bdev.iter().filter_map(|bdev| self.get(&bdev.name))
+    }
+
     /// For each of `config`'s bdevs, the running disk that it continues. A file is followed by
     /// its path, so that renaming its bdev disturbs nobody.
     fn continued<'a>(&'a self, config: &'a Config) -> impl Iterator<Item = Option<&'a Disk>> {
         let by_path: HashMap<_, _> =
             self.0.values().filter_map(|disk| Some((disk.config.path.as_ref()?, disk))).collect();
-        config.bdev.iter().map(move |bdev| match &bdev.path {
-            Some(path) => by_path.get(path).copied(),
-            None => self.get(&bdev.name).filter(|disk| disk.config.kind == bdev.kind),
+        let mut unchanged = HashSet::new();
+        config.bdev.iter().map(move |bdev| {
+            let is_same = |Disk { config: old, .. }: &&Disk| {
+                (old.kind, &old.base, &old.urls) == (bdev.kind, &bdev.base, &bdev.urls)
+                    && bdev.base.iter().all(|base| unchanged.contains(base))
+            };
+            let running = match &bdev.path {
+                Some(path) => by_path.get(path).copied(),
+                None => self.get(&bdev.name).filter(is_same),
+            };
+            unchanged
+                .extend(running.filter(|disk| disk.config.name == bdev.name).map(|_| &bdev.name));
+            running
         })
     }
 
@@ -73,7 +103,10 @@ impl Disks {
                     }
                     Disk { config: bdev.clone(), ..disk.clone() }
                 }
-                None => Disk::open(bdev, &key, identities, &mut plan.undo)?,
+                None => {
+                    let base = bdev.base.as_ref().and_then(|base| plan.disks.get(base));
+                    Disk::open(bdev, base, &key, identities, &mut plan.undo)?
+                }
             };
             plan.disks.0.insert(bdev.name.clone(), disk);
         }
@@ -82,12 +115,34 @@ impl Disks {
 
     pub fn commit(&mut self, plan: DiskPlan) {
         plan.undo.forget();
-        *self = plan.disks;
+        let old = std::mem::replace(self, plan.disks);
+        let removed = old
+            .0
+            .iter()
+            .filter(|(name, old)| self.get(name).is_none_or(|new| new.unit != old.unit));
+        removed.for_each(|(_, disk)| disk.hold_nothing_back());
         for disk in self.0.values() {
+            set_limits(&disk.meter, &disk.config.limits);
+            disk.device.set_latencies(disk.config.latency_us);
             if disk.config.size.is_some_and(|size| size.0 > disk.bytes()) {
                 disk.grow();
             }
         }
+        self.follow_sizes();
+    }
+
+    /// Tells the hosts of disks that take their size from another.
+    pub fn follow_sizes(&self) {
+        let followers = self
+            .0
+            .values()
+            .filter(|disk| disk.config.base.is_some() || !disk.config.urls.is_empty());
+        followers.for_each(|disk| disk.unit.refresh());
+    }
+
+    /// Lets all that is in flight finish.
+    pub fn hold_nothing_back(&self) {
+        self.0.values().for_each(Disk::hold_nothing_back);
     }
 
     /// Puts every write on stable storage; false if that failed.
@@ -105,25 +160,46 @@ impl Disks {
 impl Disk {
     fn open(
         config: &BdevConfig,
+        base: Option<&Disk>,
         key: &Key,
         identities: &mut Identities,
         undo: &mut Undo,
     ) -> Result<Self, Problem> {
-        let device = Device::open(config, key, undo)?;
+        let beneath = base.map(|base| base.unit.bdev().clone());
+        let device = Device::open(config, beneath, key, identities.state_dir(), undo)?;
         let failed = |error: std::io::Error| key.problem(&error).because((&error).into());
         let stored =
             config.path.as_ref().map(|path| identities.disk(path)).transpose().map_err(failed)?;
         let identity = match (config.naa, &config.serial, stored) {
             (Some(naa), Some(serial), _) => Identity::new(naa.0, serial.to_string()),
             (_, _, Some(naa)) => Identity::from_random(naa.0),
-            _ => random_identity(),
+            // Hosts cannot reach a base, so its identity is free.
+            _ => base.map_or_else(random_identity, |base| base.unit.identity().clone()),
         };
         let settings = UnitSettings {
-            lost_power: stored.is_some() && identities.lost_power(),
             persistence: stored.map(|_| persistence(identities.state_dir(), &identity)),
+            lost_power: (stored.is_some() || base.is_some()) && identities.lost_power(),
         };
-        let unit = LogicalUnit::with_settings(device.bdev(), identity, settings).map_err(failed)?;
-        Ok(Self { config: config.clone(), device, unit })
+        let meter = Arc::<Meter>::default();
+        let bdev = Arc::new(MeteredDisk::new(device.bdev(), meter.clone()));
+        let unit = LogicalUnit::with_settings(bdev, identity, settings).map_err(failed)?;
+        Ok(Self { config: config.clone(), device, unit, meter, marks: Arc::default() })
+    }
+
+    /// Unless one is configured, it is made from the identity and, to tell a bdev from its base,
+    /// the name.
+    pub fn uuid(&self) -> Uuid {
+        let mix = |sum: u128, byte: u8| sum.wrapping_mul(31).wrapping_add(byte.into());
+        let name = self.config.base.as_ref().map_or(0, |_| self.config.name.bytes().fold(0, mix));
+        self.config.uuid.unwrap_or(Uuid(u128::from_be_bytes(self.unit.identity().naa) ^ name))
+    }
+
+    fn hold_nothing_back(&self) {
+        self.meter.set_throttle(None);
+        self.device.set_latencies(Default::default());
+        if let Device::Error(disk) = &self.device {
+            disk.heal();
+        }
     }
 
     pub fn bytes(&self) -> u64 {

@@ -10,6 +10,7 @@ mod fio;
 mod guest;
 mod lio;
 pub mod load;
+mod manage;
 pub mod nfs;
 mod process;
 pub mod rig;

@@ -142,7 +142,7 @@ impl Drop for Process {
             // It may be stuck in the kernel behind whatever failed, so it is not waited for.
             let log = self.log();
             let lines: Vec<_> = log.lines().collect();
-            let tail = lines[lines.len().saturating_sub(60)..].join("\n");
+            let tail = lines[lines.len().saturating_sub(30)..].join("\n");
             eprintln!("--- the log of `{}` ends:\n{tail}", self.command);
         } else {
             let _ = self.child.wait();

@@ -65,15 +65,15 @@ pub(super) fn incoming(socket: OwnedFd, first: Packet<OwnedFd>) -> io::Result<In
 
 pub(crate) fn route_to(socket_path: &std::path::Path) -> Result<Route, DialError> {
     let socket = control::socket()?;
-    net::connect(&socket, &super::listener::address(socket_path)?).map_err(
-        |error| match error {
+    net::connect(&socket, &crate::private_socket::address(socket_path)?).map_err(|error| {
+        match error {
             Errno::NOENT | Errno::CONNREFUSED => DialError::NobodyListens,
             Errno::AGAIN => DialError::Unreachable,
             Errno::ACCESS => io::Error::other("permission denied; run as the target's user").into(),
             Errno::PROTOTYPE => io::Error::other("this socket is not an shm: listener").into(),
             error => io::Error::from(error).into(),
-        },
-    )?;
+        }
+    })?;
     let path = path(&socket, Limits::connecting(&FACTS))?;
     let rings = Arc::new(Region::shareable(ring::REGION_LEN)?);
     let meeting = Meeting { socket: Arc::new(socket), rings, inbound: Direction::ToConnector };
