@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::buf::{Backing, Slab, Stock};
 use crate::{Buf, DomainId, HOUSEKEEPING, MemoryKey, PAGE_LEN, Pinned, Region};
-use crate::{core, sleep, spawn, warn_limited};
+use crate::{core, numa, sleep, spawn, warn_limited};
 
 /// Class `n` holds buffers of 2^n pages.
 const CLASSES: usize = 10;
@@ -245,7 +245,9 @@ impl BufferCache {
     ) -> io::Result<(Backing, Option<(DomainId, MemoryKey)>)> {
         self.registrations.set(self.registrations.get() + 1);
         let table = core::with(|core| core.ring.fixed());
+        let node = numa::current_node();
         let job = move || {
+            let _local = numa::Preference::for_node(node);
             let (region, key) = match provision {
                 Some(provision) => {
                     let (region, key) = provision.region(len)?;

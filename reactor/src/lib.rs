@@ -13,6 +13,7 @@ mod cache;
 mod core;
 mod fixed;
 mod log_limit;
+mod numa;
 pub mod oneshot;
 mod pollers;
 mod recycle;

@@ -1,17 +1,17 @@
 //! Pinned poller threads, their mailboxes, and the spreading of connections across them.
 
+use std::io;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
-use std::{fs, io};
 
 use futures_channel::oneshot;
 use parking_lot::Mutex;
 use rustix::thread::{CpuSet, gettid, sched_setaffinity};
 
-use crate::{DEFAULT_PINNED_BYTES, Reactor, spawn};
+use crate::{DEFAULT_PINNED_BYTES, Reactor, numa, spawn};
 
 const MAILBOX_LEN: usize = 1024;
 
@@ -66,7 +66,7 @@ impl Poller {
         let body = move || match pin(core).and_then(|()| Ok(Reactor::new(pinned_bytes)?)) {
             Err(error) => drop(report.send(Err(error))),
             Ok(mut reactor) => {
-                drop(report.send(Ok(gettid().as_raw_nonzero().get())));
+                drop(report.send(Ok((gettid().as_raw_nonzero().get(), numa::current_node()))));
                 let _fuse = AbortOnPanic;
                 reactor.block_on(async {
                     while let Ok(letter) = letters.recv().await {
@@ -76,11 +76,12 @@ impl Poller {
             }
         };
         let thread = std::thread::Builder::new().name(format!("poller-{index}")).spawn(body)?;
+        let (thread_id, numa_node) = started.recv().map_err(io::Error::other)??;
         Ok(Self(Arc::new(Shared {
             index,
             core,
-            thread_id: started.recv().map_err(io::Error::other)??,
-            numa_node: numa_node_of(core),
+            thread_id,
+            numa_node,
             mailbox,
             connections: AtomicUsize::new(0),
             thread: Mutex::new(Some(thread)),
@@ -144,12 +145,6 @@ fn pin(core: usize) -> Result<(), StartError> {
         cores.set(core);
     }
     sched_setaffinity(None, &cores).map_err(|_| StartError::Core(core))
-}
-
-fn numa_node_of(core: usize) -> Option<u32> {
-    fs::read_dir(format!("/sys/devices/system/cpu/cpu{core}"))
-        .ok()?
-        .find_map(|entry| entry.ok()?.file_name().to_str()?.strip_prefix("node")?.parse().ok())
 }
 
 /// Counts one connection against a poller until dropped.

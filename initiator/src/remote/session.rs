@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
-use millrace_reactor::{Buf, WaitList, now, spawn, warn_limited};
+use millrace_reactor::{Buf, Semaphore, WaitList, now, spawn, warn_limited};
 use millrace_scsi::cdb::Cdb;
 use millrace_scsi::{Lun, Sense, Status, TaskAttribute, TaskFunction};
 use millrace_srp::protocol::{
@@ -89,6 +89,8 @@ pub(super) struct Session {
     max_immediate_len: usize,
     credits: Cell<i64>,
     table: RefCell<Table>,
+    /// Lines up the commands beyond the credits granted at login, so that few wait for `capacity`.
+    line: Semaphore,
     capacity: WaitList,
 }
 
@@ -112,6 +114,7 @@ impl Session {
             max_immediate_len: immediate.map_or(0, |at| it_iu_len.saturating_sub(at.into())),
             credits: Cell::new(response.credits.into()),
             table: RefCell::new(Table { slots, free: (0..count).rev().collect() }),
+            line: Semaphore::new(count.min(response.credits as usize) - 1),
             capacity: WaitList::default(),
         });
         spawn(session.clone().take_responses());
@@ -163,6 +166,7 @@ impl Session {
     #[inline]
     pub async fn execute(&self, cdb: Cdb, data: Data<'_>) -> Result<Answer, Unanswered> {
         let connection = &self.connection;
+        let _turn = self.line.acquire(1).await;
         let (buf, access) = match data {
             Data::None => (None, Access::Read),
             Data::In(buf) => (Some(buf), Access::Write),

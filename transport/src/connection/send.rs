@@ -96,13 +96,6 @@ impl Connection {
         }
     }
 
-    /// Has the fabric check that the peer is there; if it is not, the connection closes.
-    pub fn probe(&self) {
-        if self.0.check_open().is_ok() && self.0.sends.borrow().has_room() {
-            let _ = self.0.mark();
-        }
-    }
-
     /// `buf` with its key, or a copy of it in memory that has one.
     #[inline]
     async fn keyed(&self, buf: Buf) -> Result<(Span, Buf), Closed> {

@@ -12,6 +12,7 @@ use rdma_sys::*;
 
 use super::domain::ProtectionDomain;
 use super::{checked, cm, context, made};
+use crate::mkey_cache::Domain;
 use crate::{DeviceFacts, Gid, LinkKind, LocalPort};
 
 const LINK_LAYER_ETHERNET: u8 = 2;
@@ -116,8 +117,6 @@ impl Device {
             (handle.as_ref(), hardware, CStr::from_ptr(hardware.name.as_ptr()))
         };
         let name = name.to_string_lossy().into_owned();
-        let type_2 = ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2A
-            | ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
         let depth = |value| u8::try_from(count(value)).unwrap_or(u8::MAX - 1);
         let sysfs = format!("/sys/class/infiniband/{name}");
         // Soft devices name the interface that they run on.
@@ -131,7 +130,7 @@ impl Device {
                 max_completions: count(attributes.max_cqe),
                 max_reads_issued: depth(attributes.max_qp_init_rd_atom),
                 max_reads_served: depth(attributes.max_qp_rd_atom),
-                has_windows: attributes.device_cap_flags & type_2.0 != 0 && attributes.max_mw > 0,
+                has_windows: false,
             },
             name,
             ports: Vec::new(),
@@ -139,6 +138,8 @@ impl Device {
             completion_vectors: count(open.num_comp_vectors).max(1),
             shared_domain: Mutex::default(),
         };
+        // Tried, since some drivers claim windows that only the kernel can have.
+        device.facts.has_windows = ProtectionDomain::new(&device)?.window().is_ok();
         for number in 1..=attributes.phys_port_cnt {
             let link = if hardware.transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP {
                 LinkKind::Iwarp

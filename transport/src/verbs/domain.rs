@@ -45,7 +45,7 @@ impl<T> Drop for Member<T> {
 }
 
 impl ProtectionDomain {
-    pub fn new(device: &'static Device) -> io::Result<Arc<Self>> {
+    pub fn new(device: &Device) -> io::Result<Arc<Self>> {
         // SAFETY: the context is open.
         let handle = made(unsafe { ibv_alloc_pd(device.context()) })
             .map_err(context("make a protection domain"))?;
