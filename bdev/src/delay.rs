@@ -68,7 +68,7 @@ impl Channel for DelayChannel {
         let is_rare = count.replace(count.get() + 1) % 100 == 99;
         let delay_us = self.disk.delays_us[direction][usize::from(is_rare)].load(Relaxed);
         let pending = self.base.clone().submit(request);
-        Pending::spawn(async move {
+        Pending::spawn(move || async move {
             let result = pending.await;
             sleep(Duration::from_micros(delay_us)).await;
             result

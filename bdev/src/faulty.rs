@@ -92,14 +92,14 @@ impl Channel for FaultyChannel {
         match self.disk.next_fault(request.kind_and_len().0) {
             None => base.submit(request),
             Some((Fault::Fail, _)) => Pending::done(Err(IoError::Failed)),
-            Some((Fault::Hold, resumptions)) => Pending::spawn(async move {
+            Some((Fault::Hold, resumptions)) => Pending::spawn(move || async move {
                 while self.disk.resumptions.load(Acquire) == resumptions {
                     sleep(RESUME_CHECK_PERIOD).await;
                 }
                 base.submit(request).await
             }),
             Some((Fault::Corrupt { offset, mask }, _)) => {
-                Pending::spawn(corrupt(base, request, offset, mask))
+                Pending::spawn(move || corrupt(base, request, offset, mask))
             }
         }
     }

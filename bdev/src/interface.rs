@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use millrace_reactor::{Buf, BufferCache, oneshot, spawn};
+use millrace_reactor::{Buf, BufferCache, oneshot, spawn_with};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Geometry {
@@ -187,11 +187,12 @@ impl Pending {
         (sender, Self(State::Running(receiver)))
     }
 
-    /// For a request that is carried out by a task of its own.
+    /// For a request that is carried out by a task of its own. That makes the future itself, so
+    /// that it is never copied.
     #[inline]
-    pub fn spawn(work: impl Future<Output = IoResult> + 'static) -> Self {
+    pub fn spawn<F: Future<Output = IoResult>>(work: impl FnOnce() -> F + 'static) -> Self {
         let (sender, pending) = Self::later();
-        spawn(async move { sender.send(work.await) });
+        spawn_with(|| async move { sender.send(work().await) });
         pending
     }
 }

@@ -49,7 +49,7 @@ impl Channel for MeteredChannel {
     fn submit(self: Rc<Self>, request: Request) -> Pending {
         let (kind, len) = request.kind_and_len();
         if self.gauge.is_limited() {
-            return Pending::spawn(async move {
+            return Pending::spawn(move || async move {
                 let operation = self.gauge.begin();
                 self.gauge.take_turn(kind, len).await;
                 let result =
@@ -63,7 +63,7 @@ impl Channel for MeteredChannel {
             self.gauge.count(kind, len, result.is_ok());
             return pending;
         }
-        Pending::spawn(async move {
+        Pending::spawn(move || async move {
             let operation = self.gauge.begin();
             let result = self.gauge.waiting_for(Wait::Disk, pending).await;
             operation.end(kind, len, result.is_ok());

@@ -149,7 +149,7 @@ impl Channel for RamChannel {
             }
             Request::Flush => {}
             Request::Discard { offset, len } | Request::WriteZeroes { offset, len } => {
-                return Pending::spawn(self.zero(offset, len));
+                return Pending::spawn(move || self.zero(offset, len));
             }
         }
         Pending::done(Ok(()))

@@ -27,7 +27,7 @@ fn submit_pieces(channel: &Rc<dyn Channel>, len: usize, whole: &Request) -> Pend
         channel.clone().submit(request)
     };
     let pieces: Vec<_> = (0..len).step_by(MAX_BUFFER_LEN).map(piece).collect();
-    Pending::spawn(async move {
+    Pending::spawn(move || async move {
         let mut result = Ok(());
         // All of them are awaited, so that none lands after the failure is reported.
         for piece in pieces {

@@ -34,7 +34,7 @@ pub use log_limit::LogLimit;
 pub use pollers::{Placement, Poller, PollerGone, PollerSettings, Pollers, StartError};
 pub use region::{DomainId, MemoryKey, PAGE_LEN, Region};
 pub use run_loop::{Idling, Reactor, Source, Stats, block_on, stats, watch};
-pub use task::{spawn, yield_now};
+pub use task::{spawn, spawn_with, yield_now};
 pub use timer::{Sleep, now, sleep, sleep_until, timeout};
 #[doc(hidden)]
 pub use tracing;

@@ -42,7 +42,7 @@ pub struct Receiver<T>(End<T>);
 
 #[inline]
 pub fn channel<T>() -> (Sender<T>, Receiver<T>) {
-    let state = recycle::store(State {
+    let state = recycle::store(|| State {
         value: Cell::new(None),
         waker: Cell::new(None),
         alone: Cell::new(false),

@@ -63,16 +63,16 @@ fn grow(class: usize) -> NonNull<u8> {
     allocate(layout)
 }
 
-/// Moves `value` into a recycled block. [`release`] ends it.
+/// Makes a value in a recycled block. [`release`] ends it.
 #[inline]
-pub(crate) fn store<T>(value: T) -> NonNull<T> {
+pub(crate) fn store<T>(make: impl FnOnce() -> T) -> NonNull<T> {
     let layout = Layout::new::<T>();
     let block = match class_of(layout) {
         Some(class) => pop(class).unwrap_or_else(|| grow(class)),
         None => allocate(oversized(layout)),
     };
     // SAFETY: the block is unused and fits a `T`.
-    unsafe { block.cast().write(value) };
+    unsafe { block.cast().write(make()) };
     block.cast()
 }
 

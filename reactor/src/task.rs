@@ -64,6 +64,7 @@ impl Tasks {
         self.0.borrow_mut().schedule(index);
     }
 
+    #[inline]
     fn insert(&self, task: Task) {
         let table = &mut *self.0.borrow_mut();
         let index = table.free.pop().unwrap_or_else(|| {
@@ -146,7 +147,13 @@ fn wake(data: *const ()) {
 /// Runs `future` on this thread's reactor. Futures up to 16 KiB go into recycled memory.
 #[inline]
 pub fn spawn(future: impl Future<Output = ()> + 'static) {
-    let task = Task(recycle::store(future));
+    spawn_with(|| future);
+}
+
+/// Like [`spawn`], but makes the future in its place, which spares copying a large one.
+#[inline]
+pub fn spawn_with<F: Future<Output = ()> + 'static>(make: impl FnOnce() -> F) {
+    let task = Task(recycle::store(make));
     core::with(|core| core.tasks.insert(task));
 }
 

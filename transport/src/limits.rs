@@ -11,6 +11,9 @@ const SEND_DEPTH: usize = 512;
 /// More RDMA READs in flight than this gain nothing.
 const READ_DEPTH: u8 = 16;
 
+/// Each receive buffer is whole cache lines.
+pub(crate) const RECEIVE_UNIT: usize = 64;
+
 /// What a device says of itself, read once when it is opened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DeviceFacts {
@@ -117,9 +120,10 @@ impl QueueShape {
         let sends = (limits.send_depth * SMALL_MESSAGE_LEN).next_multiple_of(PAGE_LEN);
         let (lead, unit) = match self.align_at {
             Some(offset) => (offset.next_multiple_of(PAGE_LEN) - offset, PAGE_LEN),
-            None => (0, 64),
+            None => (0, RECEIVE_UNIT),
         };
-        let (first_receive, stride) = (sends + lead, self.message_len.next_multiple_of(unit));
+        let (first_receive, stride) =
+            (sends + lead, self.message_len.max(1).next_multiple_of(unit));
         let len = (first_receive + self.receives * stride).next_multiple_of(PAGE_LEN);
         Ok(Layout { first_receive, stride, len })
     }

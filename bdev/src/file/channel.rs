@@ -190,21 +190,23 @@ impl Channel for FileChannel {
             return Pending::done(Err(error));
         }
         match request {
-            Request::Read { offset, buf } => Pending::spawn(async move {
+            Request::Read { offset, buf } => Pending::spawn(move || async move {
                 self.read(offset, buf).await.map_err(|error| self.failed("read", offset, &error))
             }),
             Request::Write { offset, buf, stability } => {
-                Pending::spawn(async move { self.store(offset, buf, stability).await })
+                Pending::spawn(move || async move { self.store(offset, buf, stability).await })
             }
             Request::Flush if self.disk.shape.read_only => Pending::done(Ok(())),
-            Request::Flush => Pending::spawn(async move { self.disk.syncs.run(&self.disk).await }),
+            Request::Flush => {
+                Pending::spawn(move || async move { self.disk.syncs.run(&self.disk).await })
+            }
             Request::Discard { len: 0, .. } | Request::WriteZeroes { len: 0, .. } => {
                 Pending::done(Ok(()))
             }
-            Request::Discard { offset, len } => Pending::spawn(async move {
+            Request::Discard { offset, len } => Pending::spawn(move || async move {
                 self.discard(offset, len).await.map_err(|it| self.failed("discard", offset, &it))
             }),
-            Request::WriteZeroes { offset, len } => Pending::spawn(async move {
+            Request::WriteZeroes { offset, len } => Pending::spawn(move || async move {
                 self.zero(offset, len).await.map_err(|error| self.failed("zero", offset, &error))
             }),
         }

@@ -275,7 +275,7 @@ impl Channel for DiskChannel {
     fn submit(self: Rc<Self>, request: Request) -> Pending {
         let limits = self.limits();
         match limits.geometry.check(&request) {
-            Ok(()) => Pending::spawn(async move { requests::carry_out(&self, request).await }),
+            Ok(()) => Pending::spawn(move || requests::carry_out(self, request)),
             refusal => Pending::done(refusal),
         }
     }

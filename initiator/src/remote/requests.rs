@@ -1,5 +1,7 @@
 //! Block requests as SCSI commands, within the disk's limits.
 
+use std::rc::Rc;
+
 use millrace_bdev::{IoError, IoResult, Request, Stability};
 use millrace_reactor::{Buf, buffer};
 use millrace_scsi::cdb;
@@ -8,16 +10,18 @@ use super::channel::DiskChannel;
 use super::session::Data;
 
 #[inline]
-pub(super) async fn carry_out(channel: &DiskChannel, request: Request) -> IoResult {
-    match request {
-        Request::Read { offset, buf } => transfer(channel, offset, &buf, None).await,
-        Request::Write { offset, buf, stability } => {
-            transfer(channel, offset, &buf, Some(stability)).await
+pub(super) async fn carry_out(channel: Rc<DiskChannel>, request: Request) -> IoResult {
+    let channel = &*channel;
+    let (offset, buf, write) = match request {
+        Request::Read { offset, buf } => (offset, buf, None),
+        Request::Write { offset, buf, stability } => (offset, buf, Some(stability)),
+        Request::Flush => return Box::pin(flush(channel)).await,
+        Request::Discard { offset, len } => return Box::pin(discard(channel, offset, len)).await,
+        Request::WriteZeroes { offset, len } => {
+            return Box::pin(write_zeroes(channel, offset, len)).await;
         }
-        Request::Flush => Box::pin(flush(channel)).await,
-        Request::Discard { offset, len } => Box::pin(discard(channel, offset, len)).await,
-        Request::WriteZeroes { offset, len } => Box::pin(write_zeroes(channel, offset, len)).await,
-    }
+    };
+    transfer(channel, offset, &buf, write).await
 }
 
 /// A range of bytes as first block and count, in pieces of `most` bytes.

@@ -166,7 +166,10 @@ impl Session {
     #[inline]
     pub async fn execute(&self, cdb: Cdb, data: Data<'_>) -> Result<Answer, Unanswered> {
         let connection = &self.connection;
-        let _turn = self.line.acquire(1).await;
+        let _turn = match self.line.try_acquire(1) {
+            Some(turn) => turn,
+            None => self.line.acquire(1).await,
+        };
         let (buf, access) = match data {
             Data::None => (None, Access::Read),
             Data::In(buf) => (Some(buf), Access::Write),

@@ -290,7 +290,7 @@ impl Bdev for Slow {
 
 impl Channel for SlowChannel {
     fn submit(self: Rc<Self>, request: Request) -> Pending {
-        Pending::spawn(async move {
+        Pending::spawn(move || async move {
             yield_now().await;
             match request {
                 Request::Write { offset, buf, stability } if self.0.tear.swap(false, SeqCst) => {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures_lite::FutureExt;
 use millrace_meter::Gauge;
-use millrace_reactor::{WaitList, spawn, timeout, warn_limited};
+use millrace_reactor::{WaitList, spawn, spawn_with, timeout, warn_limited};
 use millrace_scsi::{Link, Nexus, Session};
 use millrace_transport::{Connection, Message, RemoteSegment};
 
@@ -128,7 +128,7 @@ impl Channel {
         // Most IUs parse from their first cache line, which spares copying their data or tables.
         let iu = InitiatorIu::parse(message.copy_start(&mut [0; HEAD_LEN]))
             .or_else(|_| InitiatorIu::parse(message.copy_start(whole)))?;
-        if iu != InitiatorIu::Logout && !self.credits.spend() {
+        if !matches!(iu, InitiatorIu::Logout) && !self.credits.spend() {
             return Err(Malformed("it was sent with no credit left"));
         }
         match iu {
@@ -138,7 +138,8 @@ impl Channel {
                 };
                 let needed = in_iu(command.data_out) || in_iu(command.data_in);
                 let task = self.session.begin(command.lun, command.tag, command.attribute);
-                spawn(command::execute(self.request(), command, task, needed.then_some(message)));
+                let (request, message) = (self.request(), needed.then_some(message));
+                spawn_with(|| command::execute(request, command, task, message));
             }
             InitiatorIu::TaskManagement(iu) => spawn(command::manage(self.request(), iu)),
             InitiatorIu::Logout => self.connection.close("it sent a logout"),

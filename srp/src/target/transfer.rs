@@ -213,10 +213,9 @@ impl Transfer for Data<'_> {
             let to = self.to_host.advance(buf.len());
             let len = to.len as usize;
             if len == buf.len() {
-                return gauge
-                    .waiting_for(Wait::Fabric, connection.write(buf, to))
-                    .await
-                    .map_err(gone);
+                let Err(buf) = connection.try_write(buf, to) else { return Ok(()) };
+                let written = gauge.waiting_for(Wait::Fabric, connection.write(buf, to));
+                return written.await.map_err(gone);
             }
             connection.write(buf.slice(..len), to).await.map_err(gone)?;
             buf = buf.slice(len..);

@@ -38,7 +38,7 @@ impl Bdev for Disk {
 
 impl Channel for DiskChannel {
     fn submit(self: Rc<Self>, request: Request) -> Pending {
-        Pending::spawn(async move {
+        Pending::spawn(move || async move {
             if matches!(request, Request::Write { .. }) {
                 self.0.writes.fetch_add(1, SeqCst);
                 self.0.held.fetch_add(1, SeqCst);

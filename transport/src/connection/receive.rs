@@ -6,6 +6,7 @@ use millrace_reactor::Buf;
 
 use super::{Closed, Connection, Shared};
 use crate::fabric::{Outcome, ReceiveRequest, Span};
+use crate::limits::RECEIVE_UNIT;
 
 /// A message, in the receive buffer where it arrived. Dropping it posts the buffer again, ahead of
 /// this turn's sends: drop it before granting the credit for it.
@@ -30,7 +31,12 @@ impl Message {
     #[inline]
     pub fn copy_start<'a>(&self, bytes: &'a mut [u8]) -> &'a [u8] {
         let (shared, len) = (&self.connection.0, self.len().min(bytes.len()));
-        shared.memory.read(shared.receive_offset(self.index), &mut bytes[..len]);
+        let offset = shared.receive_offset(self.index);
+        match bytes.first_chunk_mut::<RECEIVE_UNIT>() {
+            // A copy of a fixed length needs no call.
+            Some(line) if len <= RECEIVE_UNIT => shared.memory.read(offset, line),
+            _ => shared.memory.read(offset, &mut bytes[..len]),
+        }
         &bytes[..len]
     }
 
@@ -53,8 +59,8 @@ impl Drop for Message {
 impl Connection {
     /// The next message. Cancelling the wait loses none.
     #[inline]
-    pub async fn receive(&self) -> Result<Message, Closed> {
-        self.0.arrival.until(|| self.try_receive().transpose()).await
+    pub fn receive(&self) -> impl Future<Output = Result<Message, Closed>> {
+        self.0.arrival.until(|| self.try_receive().transpose())
     }
 
     #[inline]

@@ -21,10 +21,8 @@ pub struct Ticket(pub(super) u64);
 impl Connection {
     /// Queues a message of at most [`SMALL_MESSAGE_LEN`] bytes.
     #[inline]
-    pub async fn send(&self, message: &[u8]) -> Result<(), Closed> {
-        self.0.room().await?;
-        self.0.push_send(message, Span::EMPTY, None, None);
-        Ok(())
+    pub fn send(&self, message: &[u8]) -> impl Future<Output = Result<(), Closed>> {
+        self.0.with_room(|| self.0.push_send(message, Span::EMPTY, None, None))
     }
 
     /// Queues one message: a copy of `head`, at most [`SMALL_MESSAGE_LEN`] bytes, then `body`.
@@ -35,24 +33,40 @@ impl Connection {
         body: Option<Buf>,
         invalidate: Option<u32>,
     ) -> Result<(), Closed> {
-        let (span, body) = match body {
-            Some(body) => self.keyed(body).await.map(|(span, body)| (span, Some(body)))?,
+        let (span, mut body) = match body {
             None => (Span::EMPTY, None),
+            Some(body) => match self.0.cache.local_key(&body) {
+                Some(key) => (span(&body, key), Some(body)),
+                None => self.copy(&body).await.map(|(span, copy)| (span, Some(copy)))?,
+            },
         };
-        self.0.room().await?;
-        self.0.push_send(head, span, body, invalidate);
-        Ok(())
+        self.0.with_room(|| self.0.push_send(head, span, body.take(), invalidate)).await
     }
 
     /// Queues a write of `buf`, which may be any buffer, to the start of `to`. A later send
     /// arrives after it.
     #[inline]
     pub async fn write(&self, buf: Buf, to: RemoteSegment) -> Result<(), Closed> {
-        assert!(buf.len() <= to.len as usize);
-        let (local, buf) = self.keyed(buf).await?;
+        let Err(buf) = self.try_write(buf, to) else { return Ok(()) };
+        let (local, buf) = match self.0.cache.local_key(&buf) {
+            Some(key) => (span(&buf, key), buf),
+            None => self.copy(&buf).await?,
+        };
         self.0.room().await?;
-        let _ = self.0.push(Work::Write { local, address: to.address, key: to.key }, Some(buf));
+        self.0.push_write(local, buf, to);
         Ok(())
+    }
+
+    /// [`Self::write`], if that would not wait or fail; otherwise `buf` comes back.
+    #[inline]
+    pub fn try_write(&self, buf: Buf, to: RemoteSegment) -> Result<(), Buf> {
+        match self.0.cache.local_key(&buf) {
+            Some(key) if self.is_open() && self.0.sends.borrow().has_room() => {
+                self.0.push_write(span(&buf, key), buf, to);
+                Ok(())
+            }
+            _ => Err(buf),
+        }
     }
 
     /// Queues a read from the start of `from` into `buf`, which is (part of) one from
@@ -96,15 +110,11 @@ impl Connection {
         }
     }
 
-    /// `buf` with its key, or a copy of it in memory that has one.
-    #[inline]
-    async fn keyed(&self, buf: Buf) -> Result<(Span, Buf), Closed> {
-        if let Some(key) = self.0.cache.local_key(&buf) {
-            return Ok((span(&buf, key), buf));
-        }
+    /// A copy of `buf` in memory that has a key.
+    async fn copy(&self, buf: &Buf) -> Result<(Span, Buf), Closed> {
         self.0.traffic.borrow_mut().copies += 1;
         let copy = self.buffer(buf.len()).await?;
-        copy.copy_from(&buf);
+        copy.copy_from(buf);
         let key = self.0.cache.local_key(&copy).expect("the cache's buffers have keys");
         Ok((span(&copy, key), copy))
     }
@@ -119,16 +129,29 @@ impl Shared {
     /// Waits for a free slot, which the caller must fill before it next awaits.
     #[inline]
     pub(super) fn room(&self) -> impl Future<Output = Result<(), Closed>> {
-        self.room.until(|| match self.check_open() {
+        self.with_room(|| ())
+    }
+
+    /// Runs `fill` once there is a free slot.
+    #[inline]
+    fn with_room(&self, mut fill: impl FnMut()) -> impl Future<Output = Result<(), Closed>> {
+        self.room.until(move || match self.check_open() {
             Ok(()) if !self.sends.borrow().has_room() => {
                 self.traffic.borrow_mut().waits_for_send_queue += 1;
                 None
             }
-            state => Some(state),
+            state => Some(state.map(|()| fill())),
         })
     }
 
     #[inline]
+    fn push_write(&self, local: Span, buf: Buf, to: RemoteSegment) {
+        assert!(local.len <= to.len);
+        let _ = self.push(Work::Write { local, address: to.address, key: to.key }, Some(buf));
+    }
+
+    /// Always inlined, so that the request is built in its place in the batch.
+    #[inline(always)]
     pub(super) fn push(&self, work: Work, buf: Option<Buf>) -> Ticket {
         let mut sends = self.sends.borrow_mut();
         let id = self.address.send_id(sends.queued + 1);

@@ -61,7 +61,7 @@ impl SendQueue {
     }
 
     /// `buf` stays here until the request has completed.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, id: u64, work: Work, buf: Option<Buf>) {
         self.queued += 1;
         self.next_slot =

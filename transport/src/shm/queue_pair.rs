@@ -22,6 +22,8 @@ const MAX_POOLS: usize = 4096;
 /// Messages taken from one peer in one turn.
 const BATCH: usize = 16;
 
+const PREFETCH_LEN: usize = 4096;
+
 struct Pool {
     key: u32,
     /// Where it lies in the peer.
@@ -105,6 +107,23 @@ fn locate(pools: &[Pool], address: u64, key: u32, len: u32) -> Result<*mut u8, &
     within().ok_or("the peer refused access to its memory: a bad key or range")
 }
 
+impl SendRequest {
+    fn payload(&self) -> Option<Span> {
+        if let Work::Write { local, .. } = self.work { Some(local) } else { None }
+    }
+}
+
+/// Starts a block on its way from memory while the one before it is being copied.
+#[inline]
+fn prefetch(span: &Span) {
+    #[cfg(target_arch = "x86_64")]
+    for offset in (0..(span.len as usize).min(PREFETCH_LEN)).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a prefetch reads nothing, and cannot fault.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(span.start.wrapping_add(offset).cast()) };
+    }
+}
+
 /// # Safety
 /// The memory that `work` names must be valid.
 #[inline]
@@ -130,7 +149,12 @@ unsafe fn carry_out(work: Work, ring: &mut Ring, pools: &[Pool]) -> Result<(), &
 impl QueuePair for Pair {
     unsafe fn post_sends(&self, requests: &[SendRequest]) -> io::Result<()> {
         let (mut ring, pools) = (self.outbound.borrow_mut(), self.pools.borrow());
+        let mut ahead = requests.iter().filter_map(SendRequest::payload);
+        ahead.next().inspect(prefetch);
         for request in requests {
+            if request.payload().is_some() {
+                ahead.next().inspect(prefetch);
+            }
             // SAFETY: the caller's contract.
             unsafe { carry_out(request.work, &mut ring, &pools) }.map_err(io::Error::other)?;
             if request.signalled {
