@@ -24,6 +24,9 @@ pub struct NfsConfig {
     /// in its place. By default, yes.
     #[serde(skip_serializing_if = "is_default")]
     pub rpcbind: Option<bool>,
+    /// How long a silent version 4 client keeps its opens and locks. By default, 90.
+    #[serde(skip_serializing_if = "is_default")]
+    pub lease_seconds: Option<u64>,
     #[serde(skip_serializing_if = "is_default")]
     pub export: Vec<ExportConfig>,
 }
@@ -164,11 +167,24 @@ impl ExportConfig {
 }
 
 impl NfsConfig {
+    pub const LEASE_SECONDS: u64 = 90;
+    /// Linux renews at most every 5 s.
+    pub const LEASE_RANGE: std::ops::RangeInclusive<u64> = 10..=3600;
+
+    pub fn lease_seconds(&self) -> u64 {
+        self.lease_seconds.unwrap_or(Self::LEASE_SECONDS)
+    }
+
     pub fn listen_key(index: usize) -> Key {
         Key::new("nfs").field("listen").index(index)
     }
 
     pub(crate) fn check(&self) -> Result<(), Problem> {
+        if !Self::LEASE_RANGE.contains(&self.lease_seconds()) {
+            let (least, most) = Self::LEASE_RANGE.into_inner();
+            let message = format!("this is out of range; use {least} to {most}");
+            return Err(Key::new("nfs").field("lease_seconds").problem(message));
+        }
         let twice = |key: Key, what: &dyn fmt::Debug| {
             Err(key
                 .problem(format!("{what:?} is listed twice; keep one"))

@@ -5,28 +5,13 @@ use std::path::Path;
 
 use millrace_config::{NfsListen, Printable};
 
-/// Prefers RDMA. `None` if there is no TCP listener, which MOUNT needs.
-///
-/// `rpcbind` says whether a client that asks rpcbind for MOUNT's port is told ours.
-pub fn mount_command(listen: &[NfsListen], path: &Path, rpcbind: bool) -> Option<String> {
-    let rdma = listen.iter().find_map(|listen| listen.rdma());
-    let tcp = || listen.iter().filter_map(|listen| listen.tcp());
-    let beside_rdma = tcp().find(|tcp| rdma.is_some_and(|rdma| rdma.ip() == tcp.ip()));
-    let tcp = beside_rdma.or_else(|| tcp().next())?;
-    let (protocol, data) = rdma.map_or(("tcp", tcp), |rdma| ("rdma", rdma));
-    let mut options = format!("vers=3,proto={},port={}", netid(protocol, data), data.port());
-    if !rpcbind {
-        options += &format!(",mountproto={},mountport={}", netid("tcp", tcp), tcp.port());
-    }
-    if tcp.ip() != data.ip() && !tcp.ip().is_unspecified() {
-        options += &format!(",mounthost={}", tcp.ip());
-    }
-    let source = quoted(format!("{}:{}", host(data), Printable(path.display())));
-    Some(format!("mount -t nfs -o {options} {source} /mnt"))
-}
-
-fn netid(protocol: &str, address: SocketAddr) -> String {
-    format!("{protocol}{}", if address.is_ipv6() { "6" } else { "" })
+/// Prefers RDMA. Version 4 needs neither rpcbind nor MOUNT.
+pub fn mount_command(listen: &[NfsListen], path: &Path) -> Option<String> {
+    let rdma = listen.iter().find_map(|listen| Some(("rdma", listen.rdma()?)));
+    let (protocol, address) = rdma.or_else(|| Some(("tcp", listen.first()?.tcp()?)))?;
+    let (family, port) = (if address.is_ipv6() { "6" } else { "" }, address.port());
+    let source = quoted(format!("{}:{}", host(address), Printable(path.display())));
+    Some(format!("mount -t nfs -o vers=4.2,proto={protocol}{family},port={port} {source} /mnt"))
 }
 
 fn host(address: SocketAddr) -> String {
@@ -53,8 +38,8 @@ mod tests {
         let listen =
             ["tcp://[2001:db8::1]:12049", "rdma://[2001:db8::1]"].map(|it| it.parse().unwrap());
         assert_eq!(
-            mount_command(&listen, Path::new("/srv/it's $HOME"), false).unwrap(),
-            "mount -t nfs -o vers=3,proto=rdma6,port=20049,mountproto=tcp6,mountport=12049 \
+            mount_command(&listen, Path::new("/srv/it's $HOME")).unwrap(),
+            "mount -t nfs -o vers=4.2,proto=rdma6,port=20049 \
              '[2001:db8::1]:/srv/it'\\''s $HOME' /mnt"
         );
     }

@@ -21,6 +21,7 @@ mod status;
 mod store;
 mod usage;
 mod v3;
+mod v4;
 mod xdr;
 
 pub use server::{Plan, Server};

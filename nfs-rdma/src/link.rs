@@ -1,5 +1,7 @@
 //! One connection, as its requests see it.
 
+use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::rc::Rc;
@@ -14,6 +16,9 @@ use crate::fs::{Peer, Writer};
 use crate::hosts::{Host, Seat};
 use crate::service::Service;
 use crate::usage::Usage;
+use crate::v4::SessionId;
+
+const MAX_SESSIONS: usize = 64;
 
 pub enum Fabric {
     Rdma(Connection),
@@ -30,6 +35,8 @@ pub struct Link {
     pub peer: Peer,
     pub usage: Rc<Usage>,
     pub writer: Writer,
+    /// The version 4 sessions that have used it, latest first.
+    sessions: RefCell<VecDeque<SessionId>>,
     seat: Seat,
     fabric: Fabric,
 }
@@ -40,12 +47,32 @@ impl Link {
             Some(_) => Usage::of(peer.address, &*service.meters),
             None => Usage::new(&Arc::default()),
         };
-        Self { service, peer, usage, writer: Writer::default(), seat, fabric }
+        Self {
+            service,
+            peer,
+            usage,
+            writer: Writer::default(),
+            sessions: RefCell::default(),
+            seat,
+            fabric,
+        }
     }
 
     /// `None` if no export allowed the peer when it connected.
     pub fn host(&self) -> Option<&Host> {
         self.seat.host.as_deref()
+    }
+
+    pub fn is_bound(&self, session: &SessionId) -> bool {
+        self.sessions.borrow().contains(session)
+    }
+
+    pub fn bind(&self, session: SessionId) {
+        if !self.is_bound(&session) {
+            let mut sessions = self.sessions.borrow_mut();
+            sessions.push_front(session);
+            sessions.truncate(MAX_SESSIONS);
+        }
     }
 
     pub fn tcp_service(&self) -> Option<SocketAddr> {

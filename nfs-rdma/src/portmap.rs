@@ -25,7 +25,7 @@ const GET: u32 = 3;
 const DUMP: u32 = 4;
 const IPPROTO_TCP: u32 = 6;
 
-const PROGRAMS: [(u32, u32); 3] = [(NFS, 3), (MOUNT, 3), (NLM, 4)];
+const PROGRAMS: [(u32, u32); 4] = [(NFS, 3), (NFS, 4), (MOUNT, 3), (NLM, 4)];
 
 fn universal(address: SocketAddr) -> String {
     let [high, low] = address.port().to_be_bytes();
@@ -119,14 +119,9 @@ impl Rpcbind {
         decoded.map_err(|_| io::Error::other("rpcbind's answer is not understood"))
     }
 
-    /// Takes the places that are free, never another server's. True if MOUNT's is ours.
-    fn register(&mut self, listening: &[SocketAddr]) -> io::Result<bool> {
-        let mut found = !listening.is_empty();
-        for mapping in Mapping::all(listening) {
-            // Setting what is there already succeeds.
-            found &= self.call(SET, Some(&mapping), |it| it.bool())? || mapping.program != MOUNT;
-        }
-        Ok(found)
+    /// Takes the places that are free, never another server's.
+    fn register(&mut self, listening: &[SocketAddr]) -> io::Result<()> {
+        Mapping::all(listening).try_for_each(|mapping| self.call(SET, Some(&mapping), |_| Ok(())))
     }
 
     /// Gives up the places that are still ours.
@@ -150,8 +145,6 @@ pub struct Registration(Mutex<Announced>);
 #[derive(Default)]
 struct Announced {
     listening: Vec<SocketAddr>,
-    /// Whether a client that asks rpcbind for MOUNT is sent to us.
-    found: bool,
     renewed: Option<Instant>,
 }
 
@@ -159,8 +152,7 @@ impl Registration {
     pub fn announce(&self, listening: Vec<SocketAddr>) {
         let mut announced = self.0.lock();
         if announced.listening != listening {
-            let before =
-                std::mem::replace(&mut *announced, Announced { listening, ..Default::default() });
+            let before = std::mem::replace(&mut *announced, Announced { listening, renewed: None });
             if let Some(mut rpcbind) = before.renewed.and_then(|_| Rpcbind::connect()) {
                 // What is left behind only points at a closed port.
                 let _ = rpcbind.unregister(&before.listening);
@@ -174,13 +166,9 @@ impl Registration {
         let mut announced = self.0.lock();
         let due = announced.renewed.is_none_or(|at| at.elapsed() >= RENEWAL_PERIOD);
         if due && !announced.listening.is_empty() {
-            let registered = Rpcbind::connect().map(|mut it| it.register(&announced.listening));
-            announced.found = matches!(registered, Some(Ok(true)));
+            // If it fails, it is tried again.
+            let _ = Rpcbind::connect().map(|mut it| it.register(&announced.listening));
             announced.renewed = Some(Instant::now());
         }
-    }
-
-    pub fn is_found(&self) -> bool {
-        self.0.lock().found
     }
 }

@@ -9,6 +9,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use millrace_config::rpc::NfsClientStatus;
 use millrace_config::{DaemonConfig, NfsConfig, NfsListen, Problem};
 use millrace_reactor::Pollers;
 
@@ -109,6 +110,7 @@ impl Server {
     pub fn commit(&mut self, Plan { config, sockets, exports }: Plan) {
         let Some(Running { service, registration, .. }) = self.running.get() else { return };
         service.fs.commit(exports);
+        service.state.lease_seconds.store(config.lease_seconds(), SeqCst);
         service.changed.notify(usize::MAX);
         let start = |socket: Socket| {
             let started = socket.start(service.clone(), self.pollers.clone());
@@ -141,16 +143,15 @@ impl Server {
         let known = before.export.iter().filter(|_| before.listen == self.config.listen);
         let known: std::collections::HashSet<&Path> = known.map(|export| &*export.path).collect();
         for export in self.config.export.iter().filter(|export| !known.contains(&*export.path)) {
-            match self.mount_command(&export.path) {
-                Some(command) => tracing::info!("NFS: to mount: {command}"),
-                None => return tracing::warn!("NFS: version 3 mounts need a tcp:// listener too"),
+            if let Some(command) = self.mount_command(&export.path) {
+                tracing::info!("NFS: to mount: {command}");
             }
         }
     }
 
     /// What to type on a client to mount `path`.
     pub fn mount_command(&self, path: &Path) -> Option<String> {
-        mount_command(&self.config.listen, path, self.running.get()?.registration.is_found())
+        mount_command(&self.config.listen, path)
     }
 
     /// The hosts that are connected. One with connections on several pollers has a report from each.
@@ -163,6 +164,22 @@ impl Server {
             reports.extend(report.await.unwrap_or_default());
         }
         reports
+    }
+
+    /// The version 4 clients, connected or not, whose leases are running, in order of address.
+    pub fn clients(&self) -> Vec<NfsClientStatus> {
+        self.running.get().map(|running| running.service.state.clients()).unwrap_or_default()
+    }
+
+    /// Ends a version 4 client's lease, which frees its opens and locks. False if it is not known.
+    pub fn expire_client(&self, id: &str) -> bool {
+        let Ok(id) = u64::from_str_radix(id, 16) else { return false };
+        self.running.get().is_some_and(|running| running.service.state.expire(id))
+    }
+
+    /// Whether new opens and locks are waiting for clients to reclaim their old ones.
+    pub fn in_grace(&self) -> bool {
+        self.running.get().is_some_and(|running| running.service.state.recovery.in_grace())
     }
 
     /// Answers the calls in flight, disconnects, and syncs what was written. Call it before the

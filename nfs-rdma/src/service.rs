@@ -13,9 +13,11 @@ use crate::fs::FileSystem;
 use crate::hosts::{Hosts, Seat};
 use crate::store;
 use crate::usage::Meters;
+use crate::v4::State;
 
 pub struct Service {
     pub fs: Arc<FileSystem>,
+    pub state: State,
     pub hosts: Hosts,
     pub meters: Arc<dyn Meters>,
     /// Randomly keyed, so that no client can make two calls collide.
@@ -29,6 +31,7 @@ impl Service {
     pub fn new(state_folder: &Path, meters: Arc<dyn Meters>) -> io::Result<Self> {
         Ok(Self {
             fs: FileSystem::new(state_folder)?,
+            state: State::new(state_folder)?,
             hosts: Hosts::default(),
             meters,
             hasher: SipHasher13::new_with_key(&store::random()),
@@ -44,9 +47,10 @@ impl Service {
         }
     }
 
-    /// Once a second. Blocks.
+    /// Once a second. Blocks, though not for any export's file system.
     pub fn tidy(&self) {
         self.hosts.tidy();
+        self.state.tidy();
         self.fs.tidy();
     }
 }

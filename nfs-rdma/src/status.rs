@@ -2,6 +2,8 @@
 
 use rustix::io::Errno;
 
+use crate::xdr::Malformed;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Status {
@@ -31,6 +33,51 @@ pub enum Status {
     ServerFault = 10006,
     BadType = 10007,
     Delay = 10008,
+
+    // Only version 4 has these.
+    Same = 10009,
+    Denied = 10010,
+    Expired = 10011,
+    Locked = 10012,
+    Grace = 10013,
+    ShareDenied = 10015,
+    ClientInUse = 10017,
+    NoHandle = 10020,
+    MinorVersion = 10021,
+    StaleClient = 10022,
+    OldStateId = 10024,
+    BadStateId = 10025,
+    NotSame = 10027,
+    Symlink = 10029,
+    AttributeNotSupported = 10032,
+    NoGrace = 10033,
+    ReclaimConflict = 10035,
+    BadXdr = 10036,
+    LocksHeld = 10037,
+    OpenMode = 10038,
+    BadOwner = 10039,
+    BadName = 10041,
+    Illegal = 10044,
+    BadSession = 10052,
+    BadSlot = 10053,
+    CompleteAlready = 10054,
+    ConnectionNotBound = 10055,
+    Misordered = 10063,
+    SequencePosition = 10064,
+    RequestTooBig = 10065,
+    ReplyTooBig = 10066,
+    ReplyTooBigToCache = 10067,
+    RetryUncached = 10068,
+    TooManyOperations = 10070,
+    NotInSession = 10071,
+    ClientBusy = 10074,
+    FalseRetry = 10076,
+    EncryptionNotSupported = 10079,
+    NotOnlyOperation = 10081,
+    WrongType = 10083,
+    UnionNotSupported = 10090,
+    NoXattr = 10095,
+    XattrTooBig = 10096,
 }
 
 pub type Result<T> = std::result::Result<T, Status>;
@@ -59,6 +106,12 @@ impl From<Errno> for Status {
             Errno::AGAIN | Errno::NOMEM | Errno::MFILE | Errno::NFILE => Self::Delay,
             _ => Self::Io,
         }
+    }
+}
+
+impl From<Malformed> for Status {
+    fn from(_: Malformed) -> Self {
+        Self::BadXdr
     }
 }
 

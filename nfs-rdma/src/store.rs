@@ -33,6 +33,16 @@ impl Record {
         self.write(content).map_err(|cause| self.error("write", &cause))
     }
 
+    /// Durably; it need not exist.
+    pub fn remove(&self) -> io::Result<()> {
+        match fs::remove_file(&self.0).and_then(|()| File::open(self.folder())?.sync_all()) {
+            Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
+                Err(self.error("remove", &cause))
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn read<T: DeserializeOwned>(&self) -> io::Result<Option<T>> {
         let bytes = match fs::read(&self.0) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),

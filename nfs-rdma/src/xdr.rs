@@ -143,6 +143,17 @@ impl Encoder {
         self.count(bytes.len()).raw(bytes).raw(padding(bytes.len()))
     }
 
+    /// Appends what `put` writes, unless that makes the whole longer than `room`.
+    pub fn within(&mut self, room: usize, put: impl FnOnce(&mut Self)) -> bool {
+        let start = self.position();
+        put(self);
+        let fits = self.position() <= room;
+        if !fits {
+            self.truncate(start);
+        }
+        fits
+    }
+
     /// Puts `bytes` and their padding in at `position`.
     pub fn insert(&mut self, position: usize, bytes: &[u8]) {
         let tail = self.bytes.split_off(position);

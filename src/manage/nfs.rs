@@ -27,6 +27,13 @@ pub enum Command {
         #[arg(long)]
         listen: Vec<NfsListen>,
     },
+    /// List the version 4 clients, with their opens and locks.
+    Clients(Format),
+    /// End a client's lease now, which frees its opens and locks.
+    Expire {
+        /// As `nfs clients` shows it.
+        id: String,
+    },
     /// Take a host off an export.
     Revoke {
         #[arg(value_parser = absolute)]
@@ -70,6 +77,11 @@ impl Command {
                     .flat_map(|export| export.mount)
                     .try_for_each(|line| writeln!(stdout(), "{line}"))?)
             }
+            Self::Clients(format) => {
+                let clients: Vec<_> = client.call("nfs_get_clients", json!({}))?;
+                format.print(&clients, || tables::nfs_clients(&clients))
+            }
+            Self::Expire { id } => client.command("nfs_expire_client", json!({ "id": id })),
             Self::Revoke { path, host } => {
                 client.command("nfs_revoke_host", json!({ "path": path, "host": host }))
             }

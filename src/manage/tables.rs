@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use indicatif::HumanBytes;
 use millrace_config::rpc::{
-    Activity, BdevStatus, ExportStatus, HostStatus, PollerStatus, Status, TargetStatus,
+    Activity, BdevStatus, ExportStatus, HostStatus, NfsClientStatus, PollerStatus, Status,
+    TargetStatus,
 };
 use millrace_config::{HostPattern, Limits, Luns, Printable};
 
@@ -130,6 +131,22 @@ pub fn exports(exports: &[ExportStatus]) -> Table {
     )
 }
 
+pub fn nfs_clients(clients: &[NfsClientStatus]) -> Table {
+    Table::new(
+        "NFS CLIENT|FROM|OPENS|LOCKS|LEASE|NAME",
+        clients.iter().map(|client| {
+            vec![
+                client.id.clone(),
+                client.address.to_string(),
+                client.opens.to_string(),
+                client.locks.to_string(),
+                format!("{}s", client.lease_left_seconds),
+                client.name.clone(),
+            ]
+        }),
+    )
+}
+
 pub fn targets(targets: &[TargetStatus]) -> Table {
     Table::new(
         "TARGET|GUID|SESSIONS|LOGIN",
@@ -181,6 +198,7 @@ pub fn overview(status: &Status) -> String {
         targets(&status.targets),
         grants(&status.targets),
         exports(&status.exports),
+        nfs_clients(&status.nfs_clients),
     ];
     let filled: String =
         all.iter().filter(|table| !table.is_empty()).map(|table| format!("\n{table}")).collect();
@@ -189,8 +207,9 @@ pub fn overview(status: &Status) -> String {
 
 pub fn headline(status: &Status) -> String {
     let iops = status.hosts.iter().fold(0.0, |sum, host| sum + host.activity.iops);
+    let grace = if status.nfs_grace { "; NFS is in grace" } else { "" };
     format!(
-        "millrace {}, process {}; hosts: {}; IOPS: {iops:.0}",
+        "millrace {}, process {}; hosts: {}; IOPS: {iops:.0}{grace}",
         status.version,
         status.pid,
         status.hosts.len()

@@ -192,7 +192,29 @@ fn publish(status: &Status, srp: &Counters) {
         series.level("connections", "Open connections.", host.connections as f64);
         series.activity(&host.activity);
     }
+    publish_nfs_clients(status);
     for (name, value) in srp.named() {
         Series::new("srp").by("event", name).count("events", "Events on all SRP channels.", value);
+    }
+}
+
+/// By address, since clients choose their names and get new IDs at every mount.
+fn publish_nfs_clients(status: &Status) {
+    let nfs = Series::new("nfs");
+    nfs.level(
+        "grace",
+        "1 while clients may reclaim their locks.",
+        u8::from(status.nfs_grace).into(),
+    );
+    for clients in status.nfs_clients.chunk_by(|one, other| one.address == other.address) {
+        let series = nfs.by("address", clients[0].address);
+        let (opens, locks) = (clients.iter().map(|it| it.opens), clients.iter().map(|it| it.locks));
+        series.level(
+            "clients",
+            "Version 4 clients whose leases are running.",
+            clients.len() as f64,
+        );
+        series.level("opens", "Files that they have open.", opens.sum::<usize>() as f64);
+        series.level("locks", "Byte ranges that they have locked.", locks.sum::<usize>() as f64);
     }
 }

@@ -56,6 +56,8 @@ pub async fn take(daemon: &Daemon, earlier: Option<&Sample>) -> (Status, Sample)
         targets,
         exports: survey.exports(),
         hosts: survey.hosts(presence),
+        nfs_clients: daemon.nfs.clients(),
+        nfs_grace: daemon.nfs.in_grace(),
     };
     (status, survey.now)
 }

@@ -25,6 +25,11 @@ params! {
         include_aliases: Option<bool>,
     }
 
+    struct ExpireClient {
+        /// As `nfs_get_clients` gives it.
+        id: String,
+    }
+
     struct Kill {
         sig_name: SignalName,
     }

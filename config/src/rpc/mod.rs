@@ -177,6 +177,10 @@ methods! {
     calls {
         /// Returns the pollers, bdevs, targets, exports and hosts, with their rates over an interval.
         get_status: GetStatus(GetStatus),
+        /// Returns the NFS version 4 clients, with how many opens and locks each has.
+        nfs_get_clients: GetNfsClients(Nothing),
+        /// Ends a client's lease now, which frees its opens and locks.
+        nfs_expire_client: ExpireNfsClient(ExpireClient),
         /// Reads the configuration file again, as SIGHUP does, and reports any error.
         config_reload: Reload(Nothing),
         /// Returns the running configuration.

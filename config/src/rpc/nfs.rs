@@ -36,6 +36,8 @@ params! {
         listen: Vec<NfsListen>,
         /// Whether to register with rpcbind. Stays as it is if left out.
         rpcbind: Option<bool>,
+        /// The version 4 lease. Stays as it is if left out.
+        lease_seconds: Option<u64>,
     }
 
     struct DeleteExport {
@@ -178,6 +180,7 @@ impl Change for SetListen {
     fn apply(&self, config: &mut Config) -> Result<Value, Problem> {
         config.nfs.listen.clone_from(&self.listen);
         config.nfs.rpcbind = self.rpcbind.or(config.nfs.rpcbind);
+        config.nfs.lease_seconds = self.lease_seconds.or(config.nfs.lease_seconds);
         DONE
     }
 }

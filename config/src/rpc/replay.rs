@@ -52,8 +52,10 @@ pub fn replay(config: &Config, subsystem: &str) -> Option<Vec<Value>> {
             .collect(),
         "srp" => config.srp.iter().map(|target| call("srp_create_target", json!(target))).collect(),
         "nfs" => {
-            let listen =
-                call("nfs_set_listen", json!({ "listen": nfs.listen, "rpcbind": nfs.rpcbind }));
+            let listen = call(
+                "nfs_set_listen",
+                json!({ "listen": nfs.listen, "rpcbind": nfs.rpcbind, "lease_seconds": nfs.lease_seconds }),
+            );
             let exports = nfs.export.iter().map(|export| call("nfs_create_export", json!(export)));
             (!nfs.listen.is_empty()).then_some(listen).into_iter().chain(exports).collect()
         }

@@ -18,6 +18,9 @@ pub struct Status {
     pub targets: Vec<TargetStatus>,
     pub exports: Vec<ExportStatus>,
     pub hosts: Vec<HostStatus>,
+    pub nfs_clients: Vec<NfsClientStatus>,
+    /// Whether new opens and locks are waiting for clients to reclaim their old ones.
+    pub nfs_grace: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -98,6 +101,20 @@ pub struct HostStatus {
     pub uses: Vec<String>,
     pub limits: Limits,
     pub activity: Activity,
+}
+
+/// An NFS version 4 client whose lease is running, connected or not.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NfsClientStatus {
+    /// 16 hex digits.
+    pub id: String,
+    /// What it calls itself.
+    pub name: String,
+    pub address: IpAddr,
+    pub sessions: usize,
+    pub opens: usize,
+    pub locks: usize,
+    pub lease_left_seconds: u64,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

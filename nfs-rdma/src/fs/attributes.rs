@@ -6,6 +6,8 @@ use std::os::fd::BorrowedFd;
 use rustix::fs::{AtFlags, FileType, Statx, StatxFlags, StatxTimestamp};
 use rustix::io::Result;
 
+use super::versions;
+
 /// Numbered as both NFS versions number them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[repr(u32)]
@@ -38,16 +40,29 @@ impl Kind {
         Self::ALL[self as usize - 1].1
     }
 
-    fn from_mode(mode: u32) -> Self {
-        let wanted = FileType::from_raw_mode(mode);
-        Self::ALL.iter().find(|(_, known)| *known == wanted).map_or(Self::Socket, |&(kind, _)| kind)
+    pub(super) fn of(file_type: FileType) -> Option<Self> {
+        Self::ALL.iter().find(|(_, known)| *known == file_type).map(|&(kind, _)| kind)
     }
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Time {
     pub seconds: i64,
     pub nanoseconds: u32,
+}
+
+impl Time {
+    pub(super) fn now() -> Self {
+        let now = rustix::time::clock_gettime(rustix::time::ClockId::Realtime);
+        Self { seconds: now.tv_sec, nanoseconds: u32::try_from(now.tv_nsec).unwrap_or(0) }
+    }
+
+    pub(super) fn in_nanoseconds(self) -> u64 {
+        self.seconds
+            .cast_unsigned()
+            .wrapping_mul(1_000_000_000)
+            .wrapping_add(self.nanoseconds.into())
+    }
 }
 
 impl From<StatxTimestamp> for Time {
@@ -77,9 +92,36 @@ pub struct Attributes {
     pub accessed: Time,
     pub modified: Time,
     pub changed: Time,
+    /// Differs after every change that a client makes, however soon after the last.
+    pub version: u64,
 }
 
 impl Attributes {
+    /// For something that no file system has: root's, and open to all but for changes.
+    pub fn made_up(kind: Kind, inode: u64, time: Time) -> Self {
+        Self {
+            kind,
+            mode: 0o555,
+            links: 2,
+            uid: 0,
+            gid: 0,
+            size: 0,
+            used: 0,
+            special: (0, 0),
+            device: (0, 0),
+            inode,
+            accessed: time,
+            modified: time,
+            changed: time,
+            version: time.in_nanoseconds(),
+        }
+    }
+
+    /// Call it after changing the file.
+    pub(super) fn note_change(&self) {
+        versions::note_change(self.device, self.inode);
+    }
+
     pub(super) fn of(file: BorrowedFd) -> Result<Self> {
         Self::at(file, c"")
     }
@@ -96,9 +138,9 @@ impl Attributes {
 
 impl From<Statx> for Attributes {
     fn from(stat: Statx) -> Self {
-        let mode = u32::from(stat.stx_mode);
+        let (mode, device) = (u32::from(stat.stx_mode), (stat.stx_dev_major, stat.stx_dev_minor));
         Self {
-            kind: Kind::from_mode(mode),
+            kind: Kind::of(FileType::from_raw_mode(mode)).unwrap_or(Kind::Socket),
             mode: mode & 0o7777,
             links: stat.stx_nlink,
             uid: stat.stx_uid,
@@ -106,11 +148,12 @@ impl From<Statx> for Attributes {
             size: stat.stx_size,
             used: stat.stx_blocks.saturating_mul(512),
             special: (stat.stx_rdev_major, stat.stx_rdev_minor),
-            device: (stat.stx_dev_major, stat.stx_dev_minor),
+            device,
             inode: stat.stx_ino,
             accessed: stat.stx_atime.into(),
             modified: stat.stx_mtime.into(),
             changed: stat.stx_ctime.into(),
+            version: versions::version(device, stat.stx_ino, stat.stx_ctime.into()),
         }
     }
 }

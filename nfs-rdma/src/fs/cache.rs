@@ -12,7 +12,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::node::Node;
 use super::volume::Volume;
-use super::{FileSystem, Handle, Kind};
+use super::{File, FileSystem, Handle, Kind};
 use crate::status::Status;
 
 const SHARDS: usize = 16;
@@ -26,6 +26,31 @@ type Shard = Mutex<LinkedHashMap<Handle, Arc<Node>>>;
 pub struct NodeCache {
     shards: [Shard; SHARDS],
     shard_capacity: usize,
+    /// Each [`Pin`] holds a clone.
+    pins: Arc<()>,
+}
+
+/// Keeps a file usable for a client that has it open, even after it loses its last name.
+pub struct Pin {
+    node: Arc<Node>,
+    _counted: Arc<()>,
+}
+
+impl File {
+    /// `None` once half of the cache is pinned: no number of opens may use up the descriptors.
+    pub fn pin(&self) -> Option<Pin> {
+        let cache = &self.fs.nodes;
+        (Arc::strong_count(&cache.pins) <= cache.shard_capacity * SHARDS / 2).then(|| {
+            self.node.pins.fetch_add(1, Relaxed);
+            Pin { node: self.node.clone(), _counted: cache.pins.clone() }
+        })
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        self.node.pins.fetch_sub(1, Relaxed);
+    }
 }
 
 fn is_unheld(node: &Arc<Node>) -> bool {
@@ -36,7 +61,11 @@ impl NodeCache {
     pub fn new() -> Self {
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let nodes = usize::try_from(MAX_NODES.min(descriptors / DESCRIPTORS_PER_NODE));
-        Self { shards: Default::default(), shard_capacity: (nodes.unwrap_or(0) / SHARDS).max(1) }
+        Self {
+            shards: Default::default(),
+            shard_capacity: (nodes.unwrap_or(0) / SHARDS).max(1),
+            pins: Arc::default(),
+        }
     }
 
     fn shard(&self, handle: &Handle) -> &Shard {

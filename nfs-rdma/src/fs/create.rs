@@ -21,7 +21,7 @@ static UMASK: LazyLock<u32> = LazyLock::new(|| {
 /// What to do if a regular file's name is taken.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Collision {
-    /// Use that file, and set only its size.
+    /// Return what is there, whatever its kind, and change nothing.
     Reuse,
     Refuse,
     /// Refuse, unless an earlier try of this very request made it, as the verifier shows.
@@ -76,6 +76,8 @@ impl NewFile {
 pub struct Created {
     pub found: Found,
     pub directory: Transition,
+    /// False if [`Collision::Reuse`] found something there.
+    pub is_new: bool,
 }
 
 /// The access and modification times that hold an exclusive create's verifier until the client
@@ -100,7 +102,7 @@ impl File {
             loop {
                 let outcome = match (directory.create_now(&name, &new, changes), &new) {
                     (Err(Status::Exists), NewFile::Regular(collision)) => {
-                        directory.reuse(&name, *collision, changes.size)
+                        directory.reuse(&name, *collision)
                     }
                     (outcome, _) => return outcome,
                 };
@@ -143,29 +145,23 @@ impl File {
             self.fs.sync(&found.file.node)?;
         }
         self.fs.sync(&self.node)?;
-        Ok(Created { found, directory })
+        Ok(Created { found, directory, is_new: true })
     }
 
-    fn reuse(&self, name: &Name, collision: Collision, size: Option<u64>) -> Result<Created> {
+    fn reuse(&self, name: &Name, collision: Collision) -> Result<Created> {
         if collision == Collision::Refuse {
             return Err(Status::Exists);
         }
-        let mut found = self.lookup_now(name)?;
-        let Attributes { kind, accessed, modified, .. } = found.attributes;
-        let is_new = match collision {
-            _ if kind != Kind::File => return Err(Status::Exists),
-            Collision::Exclusive(verifier) if verifier_times(verifier) == [accessed, modified] => {
-                self.fs.sync(&found.file.node).and_then(|()| self.fs.sync(&self.node))?;
-                true
+        let found = self.lookup_now(name)?;
+        let is_new = collision != Collision::Reuse;
+        if let Collision::Exclusive(verifier) = collision {
+            let Attributes { kind, accessed, modified, .. } = found.attributes;
+            if kind != Kind::File || verifier_times(verifier) != [accessed, modified] {
+                return Err(Status::Exists);
             }
-            Collision::Reuse => false,
-            _ => return Err(Status::Exists),
-        };
-        if size.is_some() && !is_new {
-            let changes = Changes { size, ..Changes::default() };
-            found.attributes = found.file.set_attributes_now(changes, None)?.after;
+            self.fs.sync(&found.file.node).and_then(|()| self.fs.sync(&self.node))?;
         }
         let unchanged = self.node.attributes()?;
-        Ok(Created { found, directory: Transition { before: unchanged, after: unchanged } })
+        Ok(Created { found, directory: Transition { before: unchanged, after: unchanged }, is_new })
     }
 }

@@ -100,12 +100,15 @@ impl File {
             return Ok(Written { len, stability: Stability::Stable, verifier });
         }
         if stability == Stability::Stable {
-            self.unblock(|file| file.fs.sync(&file.node)).await?;
-            if self.node.sync_failures() != failures {
-                return Err(Status::Io);
-            }
+            self.unblock(move |file| file.sync_since(failures)).await?;
         }
         Ok(Written { len, stability, verifier })
+    }
+
+    /// Syncs, and fails if any sync of this file has failed since it counted `failures`. Blocks.
+    pub(super) fn sync_since(&self, failures: u32) -> Result<()> {
+        self.fs.sync(&self.node)?;
+        if self.node.sync_failures() == failures { Ok(()) } else { Err(Status::Io) }
     }
 
     /// Short only if the rest would fail, which the client learns when it sends that rest.

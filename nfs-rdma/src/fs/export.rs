@@ -13,7 +13,7 @@ use millrace_reactor::warn_limited;
 use parking_lot::RwLock;
 
 use super::volume::{POOL, Volume};
-use super::{ExportId, FileSystem, Identity};
+use super::{ExportId, File, FileSystem, Identity, Name, Time};
 use crate::error::ExportError;
 use crate::status::{Result, Status};
 
@@ -54,6 +54,8 @@ struct Site {
     /// `None` while its file system is not mounted.
     volume: RwLock<Option<Arc<Volume>>>,
     checking: AtomicBool,
+    /// When `volume` last came or went.
+    changed: RwLock<Time>,
 }
 
 pub struct Export {
@@ -82,19 +84,23 @@ impl Export {
         self.rule_for(address).is_some()
     }
 
+    fn terms_for(&self, peer: Peer) -> std::result::Result<&Terms, &'static str> {
+        let terms = self.rule_for(peer.address).ok_or("it is not in `allow`")?;
+        if terms.reserved_port && !peer.trusted_port {
+            return Err("its port is not below 1024, and `reserved_port` is on");
+        }
+        Ok(terms)
+    }
+
     pub(super) fn admit(
         &self,
         peer: Peer,
         claimed: Option<&Identity>,
     ) -> Result<(Arc<Volume>, Grant)> {
-        let refuse = |why: &str| {
+        let rule = self.terms_for(peer).map_err(|why| {
             warn_limited!("NFS: refused {} on {:?}: {why}", peer.address, self.path());
             Status::Access
-        };
-        let rule = self.rule_for(peer.address).ok_or_else(|| refuse("it is not in `allow`"))?;
-        if rule.reserved_port && !peer.trusted_port {
-            return Err(refuse("its port is not below 1024, and `reserved_port` is on"));
-        }
+        })?;
         let volume = self.site.volume.read().clone().ok_or(Status::Stale)?;
         let identity = if self.settings.single_user {
             Identity::daemon().clone()
@@ -120,7 +126,10 @@ impl Export {
                     Err(why) if before.is_some() => report_unavailable(path, why),
                     Err(_) => {}
                 }
-                *site.volume.write() = now.ok();
+                if now.is_ok() || before.is_some() {
+                    *site.volume.write() = now.ok();
+                    *site.changed.write() = Time::now();
+                }
             }
             site.checking.store(false, SeqCst);
         });
@@ -135,6 +144,9 @@ fn report_unavailable(path: &Path, why: &ExportError) {
 pub struct ExportTable {
     listed: Vec<Arc<Export>>,
     by_id: HashMap<ExportId, usize>,
+    /// By the last part of their paths.
+    by_name: HashMap<Vec<u8>, Vec<usize>>,
+    made: Time,
 }
 
 impl ExportTable {
@@ -151,13 +163,41 @@ impl ExportTable {
         self.iter().filter(move |export| export.names(address))
     }
 
+    /// When the set of exports that are served last changed.
+    pub fn changed(&self) -> Time {
+        self.iter().map(|export| *export.site.changed.read()).fold(self.made, Time::max)
+    }
+
+    /// The export, open to `address`, whose top is `name` in `directory`.
+    pub fn junction(&self, directory: &File, name: &Name, address: IpAddr) -> Option<&Arc<Export>> {
+        let here = (directory.node.device, directory.node.inode);
+        let mut named = self.by_name.get(name.as_bytes())?.iter().map(|&index| &self.listed[index]);
+        named.find(|export| {
+            let above = export.site.volume.read().as_ref().and_then(|volume| volume.above);
+            export.names(address) && above.is_some_and(|above| (above.device, above.inode) == here)
+        })
+    }
+
+    /// Fails, and logs why, unless some export would serve `peer`.
+    pub fn require_welcome(&self, peer: Peer) -> Result<()> {
+        let mut refusal = "no export allows it";
+        for export in self.open_to(peer.address) {
+            match export.terms_for(peer) {
+                Ok(_) => return Ok(()),
+                Err(why) => refusal = why,
+            }
+        }
+        warn_limited!("NFS: refused {}: {refusal}", peer.address);
+        Err(Status::Access)
+    }
+
     pub fn admits(&self, address: IpAddr) -> bool {
         self.open_to(address).next().is_some()
     }
 }
 
 impl FileSystem {
-    fn export_id(&self, path: &Path) -> ExportId {
+    pub fn export_id(&self, path: &Path) -> ExportId {
         ExportId::of(&self.key, path.components().collect::<PathBuf>().as_os_str().as_bytes())
     }
 
@@ -190,17 +230,19 @@ impl FileSystem {
             }
             other => Some(other?),
         };
-        Ok(Arc::new(Site { volume: RwLock::new(volume), checking: AtomicBool::new(false) }))
+        Ok(Arc::new(Site { volume: RwLock::new(volume), ..Site::default() }))
     }
 
     /// Opens and checks every export, changing nothing that is being served. Blocks.
     pub fn prepare(&self, exports: &[ExportConfig]) -> std::result::Result<ExportTable, Problem> {
-        let mut table = ExportTable::default();
+        let mut table = ExportTable { made: Time::now(), ..ExportTable::default() };
         for (index, settings) in exports.iter().enumerate() {
             let id = self.export_id(&settings.path);
             let site = self.site(id, settings).map_err(|why| why.problem(index, &settings.path))?;
             let (rules, settings) = (settings.rules().collect(), settings.clone());
             table.by_id.insert(id, index);
+            let name = settings.path.file_name().unwrap_or_default().as_bytes();
+            table.by_name.entry(name.into()).or_default().push(index);
             table.listed.push(Arc::new(Export { id, settings, rules, site }));
         }
         Ok(table)

@@ -10,20 +10,12 @@ use smallvec::SmallVec;
 use super::export::Grant;
 use super::node::{Direction, Node};
 use super::volume::{Medium, path_of};
-use super::{Attributes, ExportId, FileSystem, Handle, Identity, Kind};
+use super::{Attributes, ExportId, FileSystem, Handle, Identity, Kind, access};
 use crate::status::{Result, Status};
 
 /// How long a change to an ACL can go unnoticed by reads and writes that are already flowing.
 const VERDICT_LIFETIME: Duration = Duration::from_secs(1);
 const MAX_VERDICTS: usize = 8;
-
-/// The bits of the ACCESS procedure, the same in every version.
-const MAY_READ: u32 = 0x01;
-const MAY_LOOKUP: u32 = 0x02;
-const MAY_MODIFY: u32 = 0x04;
-const MAY_EXTEND: u32 = 0x08;
-const MAY_DELETE: u32 = 0x10;
-const MAY_EXECUTE: u32 = 0x20;
 
 /// What the kernel said that one caller may do.
 struct Verdict {
@@ -48,6 +40,10 @@ pub struct File {
     pub(super) grant: Grant,
 }
 
+/// The same for one file through any name or export, and for no other file.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct FileKey(pub u64);
+
 /// A file, and its attributes when it was reached.
 pub struct Found {
     pub file: File,
@@ -64,6 +60,12 @@ pub struct Space {
 impl File {
     pub fn handle(&self) -> &Handle {
         &self.node.handle
+    }
+
+    pub fn key(&self) -> FileKey {
+        let (major, minor) = self.node.device;
+        let device = rustix::fs::makedev(major, minor).to_be_bytes();
+        FileKey(self.fs.key.digest(&[&device, self.handle().locator()]))
     }
 
     pub fn kind(&self) -> Kind {
@@ -164,20 +166,7 @@ impl File {
             None => self.unblock(move |file| file.ask_rights(&attributes)).await?,
         };
         rights.set(Access::WRITE_OK, rights.contains(Access::WRITE_OK) && !self.grant.read_only);
-        let needs: &[(u32, Access)] = match attributes.kind {
-            Kind::Directory => &[
-                (MAY_READ, Access::READ_OK),
-                (MAY_LOOKUP, Access::EXEC_OK),
-                (MAY_MODIFY | MAY_EXTEND | MAY_DELETE, Access::WRITE_OK.union(Access::EXEC_OK)),
-            ][..],
-            _ => &[
-                (MAY_READ, Access::READ_OK),
-                (MAY_MODIFY | MAY_EXTEND, Access::WRITE_OK),
-                (MAY_EXECUTE, Access::EXEC_OK),
-            ][..],
-        };
-        let held = needs.iter().filter(|(_, need)| rights.contains(*need));
-        Ok(held.fold(0, |all, (bits, _)| all | bits) & wanted)
+        Ok(access::granted(attributes.kind, rights) & wanted)
     }
 
     /// Whether the caller may move data, if that is known without asking the kernel.
@@ -204,8 +193,8 @@ impl File {
         if allowed { self.node.channel(direction).map(drop) } else { Err(Status::Access) }
     }
 
-    /// Like [`Self::authorize_now`], without leaving the poller if it can. Returns the attributes.
-    pub(super) async fn authorize(&self, direction: Direction) -> Result<Attributes> {
+    /// Checks that the caller may move data, without leaving the poller if it can. Returns the attributes.
+    pub async fn authorize(&self, direction: Direction) -> Result<Attributes> {
         self.require_regular()?;
         if direction == Direction::Write {
             self.require_writable()?;

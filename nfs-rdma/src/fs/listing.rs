@@ -10,7 +10,7 @@ use rustix::fs::{AtFlags, Mode, OFlags, RawDir, SeekFrom, StatxAttributes, Statx
 
 use super::namespace::is_dots;
 use super::volume::path_of;
-use super::{Attributes, File, Handle};
+use super::{Attributes, File, Handle, Kind};
 use crate::status::{Result, Status};
 
 /// The most bytes of entries in one reply.
@@ -27,6 +27,8 @@ pub enum Detail {
 pub struct Entry<'a> {
     pub name: &'a CStr,
     pub inode: u64,
+    /// Not every file system says.
+    pub kind: Option<Kind>,
     pub cookie: u64,
     /// Only for [`Detail::Handles`], and never for `.` and `..`.
     pub details: Option<Result<(Attributes, Handle)>>,
@@ -77,7 +79,13 @@ impl File {
             if matches!(details, Some(Err(Status::NoEntry))) {
                 continue;
             }
-            if !add(Entry { name, inode, cookie: entry.next_entry_cookie(), details }) {
+            if !add(Entry {
+                name,
+                inode,
+                kind: Kind::of(entry.file_type()),
+                cookie: entry.next_entry_cookie(),
+                details,
+            }) {
                 return Ok(false);
             }
         }

@@ -3,11 +3,13 @@
 //! A protocol turns a handle into a [`File`], which is one file as one caller may use it, and calls
 //! its methods on a poller. Whatever can block runs on a pool of threads, as that caller.
 
+pub mod access;
 mod attributes;
 mod cache;
 mod create;
 mod data;
 mod export;
+mod extents;
 mod file;
 mod handle;
 mod identity;
@@ -18,23 +20,29 @@ mod node;
 mod search;
 mod setattr;
 mod sys;
+mod versions;
 mod volume;
+mod xattr;
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 pub use attributes::{Attributes, Changes, Kind, NewTime, Time, Transition};
+pub use cache::Pin;
 pub use create::{Collision, NewFile};
 pub use data::{MAX_FILE_SIZE, MAX_TRANSFER, Stability, Writer, Written};
 pub use export::{Export, ExportTable, Peer};
-pub use file::{File, Found};
+pub use extents::{Content, MAX_COPY_LEN, Provision, Transfer};
+pub use file::{File, FileKey, Found, Space};
 pub use handle::{ExportId, Handle, MAX_HANDLE_LEN};
 pub use identity::{Identity, MAX_GROUPS};
 pub use listing::{Detail, Entry, MAX_LISTING_LEN};
 pub use namespace::{MAX_LINKS, MAX_NAME_LEN, Name};
+pub use node::Direction;
 use parking_lot::RwLock;
+pub use xattr::XattrName;
 
 use self::cache::NodeCache;
 use self::handle::Key;
@@ -48,6 +56,7 @@ pub struct FileSystem {
     exports: RwLock<Arc<ExportTable>>,
     nodes: NodeCache,
     verifier: AtomicU64,
+    sweeping: AtomicBool,
 }
 
 impl FileSystem {
@@ -62,12 +71,18 @@ impl FileSystem {
             mounts: Mounts::load(state_folder)?,
             exports: RwLock::default(),
             nodes: NodeCache::new(),
+            sweeping: AtomicBool::new(false),
             verifier: AtomicU64::new(u64::from_ne_bytes(store::random())),
         }))
     }
 
     pub fn exports(&self) -> Arc<ExportTable> {
         self.exports.read().clone()
+    }
+
+    /// Tells this server from every other, and stays the same across restarts.
+    pub fn server_name(&self) -> String {
+        format!("millrace-{:016x}", self.key.digest(&[b"server"]))
     }
 
     /// Changes whenever unstable writes may have been lost, which makes clients send them again.
@@ -112,11 +127,17 @@ impl FileSystem {
         self.open(&volume.root_handle, peer, identity).await
     }
 
-    /// Once a second: notices unmounts, and closes what is no longer used. Blocks.
+    /// Once a second: notices unmounts, and closes what is no longer used. Does not wait.
     pub fn tidy(self: &Arc<Self>) {
         for export in self.exports().iter() {
             export.recheck(self);
         }
-        self.sweep();
+        if !self.sweeping.swap(true, SeqCst) {
+            let fs = self.clone();
+            volume::POOL.detach(move || {
+                fs.sweep();
+                fs.sweeping.store(false, SeqCst);
+            });
+        }
     }
 }

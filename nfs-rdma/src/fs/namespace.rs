@@ -34,6 +34,10 @@ impl Name {
         is_dots(&self.0)
     }
 
+    pub fn as_bytes(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+
     pub(super) fn as_c_str(&self) -> &CStr {
         &self.0
     }
@@ -58,12 +62,8 @@ impl File {
         let _changing = self.node.changing.lock();
         let before = self.node.attributes()?;
         let value = self.act(|| work(&before))?;
-        Ok((value, Transition { before, after: self.changed()? }))
-    }
-
-    /// The attributes after a change of ours.
-    fn changed(&self) -> Result<Attributes> {
-        Ok(Attributes::of(self.node.fd())?)
+        before.note_change();
+        Ok((value, Transition { before, after: Attributes::of(self.node.fd())? }))
     }
 
     /// A node for the entry `name` of this directory, which `fd` is open on.
@@ -111,6 +111,7 @@ impl File {
     }
 
     fn bury(&self, doomed: Option<Doomed>) {
+        doomed.iter().for_each(|doomed| doomed.attributes.note_change());
         let last_name =
             |it: &Doomed| it.attributes.links == 1 || it.attributes.kind == Kind::Directory;
         if let Some(Doomed { handle, .. }) = doomed.filter(last_name) {
@@ -172,14 +173,21 @@ impl File {
         let before = [self.node.attributes()?, target.node.attributes()?];
         let replaced = target.doomed(to);
         self.act(|| Ok(rustix::fs::renameat(self.node.fd(), &from.0, target.node.fd(), &to.0)?))?;
-        let transitions = [
-            Transition { before: before[0], after: self.changed()? },
-            Transition { before: before[1], after: target.changed()? },
-        ];
-        if let Ok(moved) = Attributes::at(target.node.fd(), &to.0) {
-            self.bury(replaced.filter(|replaced| !replaced.attributes.is_same_file(&moved)));
+        let moved = Attributes::at(target.node.fd(), &to.0).ok();
+        let mut after = before;
+        // Between two names of one file, a rename does nothing.
+        if moved.zip(replaced.as_ref()).is_none_or(|(new, old)| !new.is_same_file(&old.attributes))
+        {
+            before.iter().for_each(Attributes::note_change);
+            after = [Attributes::of(self.node.fd())?, Attributes::of(target.node.fd())?];
+            self.bury(replaced);
+        }
+        if let Some(moved) = moved {
+            moved.note_change();
             self.node.volume.remember(moved.inode, target.node.inode, &to.0);
         }
+        let transitions =
+            [0, 1].map(|side| Transition { before: before[side], after: after[side] });
         drop(changing);
         nodes.into_iter().try_for_each(|node| self.fs.sync(node))?;
         Ok(transitions)
@@ -197,10 +205,11 @@ impl File {
         }
         let file = file.clone();
         self.unblock(move |directory| {
-            file.node.attributes()?;
+            let linked = file.node.attributes()?;
             let (path, flags) = (path_of(&file.node.fd()), AtFlags::SYMLINK_FOLLOW);
             let link = || rustix::fs::linkat(CWD, path, directory.node.fd(), &name.0, flags);
             let ((), transition) = directory.change(|_| Ok(link()?))?;
+            linked.note_change();
             directory.node.volume.remember(file.node.inode, directory.node.inode, &name.0);
             directory.fs.sync(&directory.node)?;
             Ok(transition)

@@ -10,9 +10,10 @@ use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
+use super::attributes::Device;
 use super::file::Verdicts;
 use super::volume::{Medium, Volume, path_of};
-use super::{Attributes, FileSystem, Handle, Identity, Kind};
+use super::{Attributes, FileSystem, Handle, Identity, Kind, versions};
 use crate::status::{Result, Status};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,6 +26,7 @@ pub struct Node {
     pub volume: Arc<Volume>,
     pub handle: Handle,
     pub kind: Kind,
+    pub device: Device,
     pub inode: u64,
     /// Open with `O_PATH`, or for both directions if we made the file.
     fd: Arc<OwnedFd>,
@@ -40,6 +42,8 @@ pub struct Node {
     sync_failures: AtomicU32,
     /// Whether it has been asked for since the last sweep.
     pub used: AtomicBool,
+    /// How many opens keep it, even if it is deleted.
+    pub pins: AtomicU32,
 }
 
 impl Volume {
@@ -58,6 +62,7 @@ impl Node {
             volume,
             handle,
             kind: attributes.kind,
+            device: attributes.device,
             inode: attributes.inode,
             fd: Arc::new(fd),
             channels: Default::default(),
@@ -68,6 +73,7 @@ impl Node {
             syncing: Mutex::new(()),
             sync_failures: AtomicU32::new(0),
             used: AtomicBool::new(true),
+            pins: AtomicU32::new(0),
         }
     }
 
@@ -83,8 +89,9 @@ impl Node {
     }
 
     pub fn attributes(&self) -> Result<Attributes> {
-        // Our descriptor keeps a deleted file alive, but its handle must not.
-        Some(Attributes::of(self.fd())?).filter(|found| found.links > 0).ok_or(Status::Stale)
+        // Our descriptor keeps a deleted file alive, but only an open may keep its handle alive.
+        let lives = |found: &Attributes| found.links > 0 || self.pins.load(SeqCst) > 0;
+        Some(Attributes::of(self.fd())?).filter(lives).ok_or(Status::Stale)
     }
 
     pub fn open_channel(&self, direction: Direction) -> Option<BorrowedFd<'_>> {
@@ -130,6 +137,7 @@ impl Node {
     }
 
     pub fn note_write(&self) {
+        versions::note_change(self.device, self.inode);
         if self.volume.medium != Medium::Memory {
             self.writes.fetch_add(1, SeqCst);
         }

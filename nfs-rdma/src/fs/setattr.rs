@@ -7,7 +7,7 @@ use rustix::io::Errno;
 
 use super::node::Direction;
 use super::volume::path_of;
-use super::{Changes, File, Kind, MAX_FILE_SIZE, NewTime, Time, Transition};
+use super::{Attributes, Changes, File, Kind, MAX_FILE_SIZE, NewTime, Time, Transition};
 use crate::status::{Result, Status};
 
 fn timespec(time: Option<NewTime>) -> Timespec {
@@ -77,11 +77,14 @@ impl File {
         self.unblock(move |file| file.set_attributes_now(changes, guard)).await
     }
 
-    pub(super) fn set_attributes_now(
-        &self,
-        changes: Changes,
-        guard: Option<Time>,
-    ) -> Result<Transition> {
+    pub async fn set_size(&self, size: u64) -> Result<Attributes> {
+        Ok(self
+            .set_attributes(Changes { size: Some(size), ..Changes::default() }, None)
+            .await?
+            .after)
+    }
+
+    fn set_attributes_now(&self, changes: Changes, guard: Option<Time>) -> Result<Transition> {
         self.require_writable()?;
         changes.validate()?;
         let mut fd = self.node.fd();

@@ -84,3 +84,19 @@ pub fn set_file_ids(uid: u32, gid: u32) -> Result<()> {
     };
     if in_force == (uid.cast_signed(), gid.cast_signed()) { Ok(()) } else { Err(Errno::PERM) }
 }
+
+/// Makes `len` bytes of `target` share the blocks of `source`; 0 means all the rest.
+pub fn clone_range(
+    source: BorrowedFd,
+    from: u64,
+    target: BorrowedFd,
+    to: u64,
+    len: u64,
+) -> Result<()> {
+    let src_fd = source.as_raw_fd().into();
+    let range =
+        libc::file_clone_range { src_fd, src_offset: from, src_length: len, dest_offset: to };
+    // SAFETY: this request reads one `file_clone_range`, and writes no memory.
+    let status = unsafe { libc::ioctl(target.as_raw_fd(), libc::FICLONERANGE, &raw const range) };
+    if status == 0 { Ok(()) } else { Err(last_error()) }
+}

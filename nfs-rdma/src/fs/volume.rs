@@ -63,6 +63,8 @@ pub struct Volume {
     pub root: OwnedFd,
     pub root_handle: Handle,
     pub medium: Medium,
+    /// The directory that holds it.
+    pub above: Option<Attributes>,
     root_attributes: Attributes,
     mount: u64,
     finder: Finder,
@@ -150,6 +152,11 @@ impl Volume {
             signer,
             medium: Medium::of(root.as_fd())?,
             mount: place(root.as_fd(), Path::new(""))?.0,
+            above: settings.path.parent().and_then(|parent| {
+                rustix::fs::statx(CWD, parent, AtFlags::empty(), StatxFlags::BASIC_STATS)
+                    .ok()
+                    .map(Into::into)
+            }),
             root,
             root_attributes,
             finder,

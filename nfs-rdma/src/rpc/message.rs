@@ -8,8 +8,8 @@ use smallvec::SmallVec;
 
 use super::header::{self, CallHeader};
 use crate::fs::MAX_TRANSFER;
-use crate::v3;
 use crate::xdr::{Decoder, Encoder, padded};
+use crate::{v3, v4};
 
 /// The longest call: a full WRITE, and room for all that surrounds it.
 pub const MAX_CALL_LEN: usize = MAX_TRANSFER + (8 << 10);
@@ -35,6 +35,7 @@ pub fn locate_payload(head: &[u8]) -> Option<(usize, usize)> {
     let CallHeader { program, version, procedure, .. } = CallHeader::decode(&mut input).ok()?;
     match (program, version) {
         (super::NFS, 3) => v3::skip_to_payload(procedure, &mut input).ok()?,
+        (super::NFS, 4) => v4::skip_to_payload(procedure, &mut input).ok()?,
         _ => return None,
     }
     let len = input.count(MAX_TRANSFER).ok().filter(|&len| len > 0)?;
@@ -74,6 +75,13 @@ impl Data {
             Self::Heap(bytes) => bytes.len(),
         }
     }
+
+    fn insert_into(&self, out: &mut Encoder, position: usize) {
+        match self {
+            Self::Pooled(buf) => out.insert(position, &buf.to_vec()),
+            Self::Heap(bytes) => out.insert(position, bytes),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -107,12 +115,22 @@ impl Reply {
 
     /// Moves the items from index `first` on into `out`.
     pub fn inline_from(&mut self, first: usize) {
-        while self.items.len() > first {
-            match self.items.pop() {
-                Some((position, Data::Pooled(buf))) => self.out.insert(position, &buf.to_vec()),
-                Some((position, Data::Heap(bytes))) => self.out.insert(position, &bytes),
-                None => {}
-            }
+        let first = first.min(self.items.len());
+        for (position, data) in self.items.drain(first..).rev() {
+            data.insert_into(&mut self.out, position);
         }
+    }
+
+    /// A copy with every item in place.
+    pub fn flattened(&self) -> Encoder {
+        let mut out = self.out.clone();
+        self.items.iter().rev().for_each(|(position, data)| data.insert_into(&mut out, *position));
+        out
+    }
+
+    /// Takes back all that follows `position` in `out`.
+    pub fn truncate(&mut self, position: usize) {
+        self.out.truncate(position);
+        self.items.retain(|(at, _)| *at <= position);
     }
 }

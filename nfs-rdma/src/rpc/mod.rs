@@ -13,7 +13,7 @@ pub use request::Request;
 use self::header::CallHeader;
 use crate::link::Link;
 use crate::xdr::Decoder;
-use crate::{mount, nlm, portmap, v3};
+use crate::{mount, nlm, portmap, v3, v4};
 
 pub const PORTMAP: u32 = 100_000;
 pub const NFS: u32 = 100_003;
@@ -54,7 +54,8 @@ async fn route(
     procedure: u32,
 ) -> Result<(), Refusal> {
     let (low, high) = match program {
-        NFS | MOUNT => (3, 3),
+        NFS => (3, 4),
+        MOUNT => (3, 3),
         NLM => (4, 4),
         PORTMAP => (2, 4),
         _ => return Err(Refusal::Program),
@@ -62,7 +63,8 @@ async fn route(
     match program {
         _ if !(low..=high).contains(&version) => Err(Refusal::Version { low, high }),
         _ if procedure == 0 => Ok(()),
-        NFS => v3::serve(request, procedure).await,
+        NFS if version == 3 => v3::serve(request, procedure).await,
+        NFS => v4::serve(request, procedure).await,
         MOUNT => Box::pin(mount::serve(request, procedure)).await,
         NLM => nlm::serve(request, procedure),
         _ => portmap::serve(request, version, procedure),

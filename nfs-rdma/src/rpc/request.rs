@@ -79,9 +79,23 @@ impl<'a> Request<'a> {
         &mut self.reply.out
     }
 
-    /// Appends a status word, and counts a failure.
-    pub fn status<T>(&mut self, result: &Result<T>) -> &mut Encoder {
+    /// The length of the call.
+    pub fn len(&self) -> usize {
+        self.inline.len() + self.payload.as_ref().map_or(0, |it| xdr::padded(it.data.len()))
+    }
+
+    /// Tells the meters how it went.
+    pub fn note<T>(&mut self, result: &Result<T>) {
         self.failed |= matches!(result, Err(Status::Io | Status::ServerFault));
+    }
+
+    pub fn count_moved(&mut self, len: usize) {
+        self.moved.1 += len as u64;
+    }
+
+    /// Appends a status word, and notes it.
+    pub fn status<T>(&mut self, result: &Result<T>) -> &mut Encoder {
+        self.note(result);
         self.reply.out.u32(crate::status::code(result))
     }
 
@@ -139,7 +153,7 @@ impl<'a> Request<'a> {
         self.take_turn(Kind::Read, count.min(MAX_TRANSFER) as u64).await;
         let read = file.read(offset, count, async |len| Ok(self.link.buffer(len).await?)).await?;
         let data = read.data.map_or(Data::Heap(Vec::new()), Data::Pooled);
-        self.moved.1 += data.len() as u64;
+        self.count_moved(data.len());
         Ok((data, read.at_end, read.attributes))
     }
 
@@ -162,7 +176,7 @@ impl<'a> Request<'a> {
             }
         };
         let written = file.write(&self.link.writer, offset, data, stability).await?;
-        self.moved.1 += written.len as u64;
+        self.count_moved(written.len);
         Ok(written)
     }
 

@@ -29,8 +29,19 @@ pub async fn create(
     let ((handle, name), (new, changes)) =
         (wire::place(&mut request.args)?, what(&mut request.args)?);
     let directory = request.open(handle).await;
-    let result =
-        on(&directory, async |directory| directory.create(name?, new?, changes).await).await;
+    let result = on(&directory, async |directory| {
+        let mut created = directory.create(name?, new?, changes).await?;
+        match (created.found.file.kind(), changes.size) {
+            _ if created.is_new => {}
+            (Kind::File, Some(size)) => {
+                created.found.attributes = created.found.file.set_size(size).await?
+            }
+            (Kind::File, None) => {}
+            _ => return Err(Status::Exists),
+        }
+        Ok(created)
+    })
+    .await;
     let out = request.status(&result);
     let change = result.ok().map(|created| {
         put_found(out.bool(true), created.found);
@@ -89,21 +100,17 @@ impl Page {
     const OVERHEAD: usize = 4 + 88 + 8 + 8;
 
     fn add(&mut self, entry: Entry) -> bool {
-        let start = self.out.position();
-        self.out.bool(true).u64(entry.inode).opaque(entry.name.to_bytes()).u64(entry.cookie);
-        if self.detail == Detail::Handles {
-            let details = entry.details.and_then(Result::ok);
-            put_seen(&mut self.out, details.map(|(attributes, _)| (self.export, attributes)));
-            self.out.bool(details.is_some());
-            if let Some((_, handle)) = details {
-                self.out.opaque(handle.as_bytes());
+        self.out.within(self.room, |out| {
+            out.bool(true).u64(entry.inode).opaque(entry.name.to_bytes()).u64(entry.cookie);
+            if self.detail == Detail::Handles {
+                let details = entry.details.and_then(Result::ok);
+                put_seen(out, details.map(|(attributes, _)| (self.export, attributes)));
+                out.bool(details.is_some());
+                if let Some((_, handle)) = details {
+                    out.opaque(handle.as_bytes());
+                }
             }
-        }
-        let fits = self.out.position() <= self.room;
-        if !fits {
-            self.out.truncate(start);
-        }
-        fits
+        })
     }
 }
 

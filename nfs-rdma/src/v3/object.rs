@@ -1,7 +1,7 @@
 //! Procedures on a file's attributes, and on its file system's.
 
 use super::wire::{self, look, on, put_change, put_seen};
-use crate::fs::{MAX_FILE_SIZE, MAX_LISTING_LEN, MAX_NAME_LEN, MAX_TRANSFER};
+use crate::fs::{MAX_FILE_SIZE, MAX_LISTING_LEN, MAX_NAME_LEN, MAX_TRANSFER, access};
 use crate::rpc::{Data, Request};
 use crate::xdr::{self, Encoder};
 
@@ -31,7 +31,7 @@ pub async fn access(request: &mut Request<'_>) -> xdr::Result<()> {
     let (file, mut seen) = (request.open(handle).await, None);
     let result = on(&file, async |file| {
         let (_, attributes) = seen.insert((file.export(), file.attributes().await?));
-        file.access(wanted, attributes).await
+        file.access(wanted & access::meaningful(attributes.kind), attributes).await
     })
     .await;
     let out = request.status(&result);

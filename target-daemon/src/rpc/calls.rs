@@ -46,6 +46,11 @@ pub async fn answer(call: Call, shared: &SharedDaemon) -> Outcome {
             Ok(()) => DONE,
             Err(error) => Err(refusal(error.problem.cause, &error).into()),
         },
+        Call::GetNfsClients(_) => Ok(json!(daemon.nfs.clients())),
+        Call::ExpireNfsClient(params) => match daemon.nfs.expire_client(&params.id) {
+            true => DONE,
+            false => Err(no_such("NFS client", params.id).into()),
+        },
         Call::GetConfig(_) => Ok(json!(daemon.config)),
         Call::GetSchema(_) => Ok(rpc::schema()),
         Call::GetMethods(_) => Ok(METHODS.iter().map(|method| method.name).collect()),

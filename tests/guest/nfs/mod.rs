@@ -4,6 +4,7 @@ mod faults;
 mod rules;
 mod suites;
 mod v3;
+mod v4;
 
 use millrace_lab::{Daemon, sh};
 

@@ -12,9 +12,9 @@ use super::DATA;
 const O_DIRECT: i32 = 0o40000;
 
 /// Says how long a step took, when it ends.
-struct Step(&'static str, std::time::Instant);
+pub struct Step(&'static str, std::time::Instant);
 
-fn step(name: &'static str) -> Step {
+pub fn step(name: &'static str) -> Step {
     Step(name, std::time::Instant::now())
 }
 

@@ -62,9 +62,8 @@ impl Lab {
     /// Runs `body` in the guest. Call it once, from a `#[test]`'s own thread; whatever comes
     /// before the call runs on both sides.
     pub fn test(self, body: impl FnOnce()) {
-        let name = thread::current().name().expect("a test's thread has its name").to_owned();
-        let arguments = ["--exact", &name, "--nocapture", "--include-ignored", "--quiet"];
-        self.enter(&name, arguments.map(String::from).to_vec(), body);
+        let (name, arguments) = test_arguments();
+        self.enter(&name, arguments, body);
     }
 
     /// Runs `body` in the guest, from the `main` of a benchmark, which may boot several guests
@@ -73,7 +72,7 @@ impl Lab {
         self.enter(name, env::args().skip(1).collect(), body);
     }
 
-    fn enter(self, name: &str, arguments: Vec<String>, body: impl FnOnce()) {
+    pub(crate) fn enter(self, name: &str, arguments: Vec<String>, body: impl FnOnce()) {
         if let Ok(wanted) = env::var("LAB_BODY") {
             if wanted == name {
                 body();
@@ -101,6 +100,14 @@ impl Lab {
         assert!(status.success(), "failed in the guest ({status}); logs: {}", out.display());
         assert!(out.join(FINISHED).exists(), "the guest never ran {name}");
     }
+}
+
+/// The calling test's name, and the arguments that run it alone.
+pub(crate) fn test_arguments() -> (String, Vec<String>) {
+    let name = thread::current().name().expect("a test's thread has its name").to_owned();
+    let arguments =
+        ["--exact", &name, "--nocapture", "--include-ignored", "--quiet"].map(String::from);
+    (name, arguments.to_vec())
 }
 
 fn is_passed_on((name, _): &(String, String)) -> bool {

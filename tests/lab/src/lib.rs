@@ -16,6 +16,7 @@ mod process;
 pub mod rig;
 mod shell;
 mod stock_initiator;
+mod two_guests;
 
 pub use cable::Cable;
 pub use daemon::{Counters, Daemon, millrace_path};
@@ -26,3 +27,4 @@ pub use process::Process;
 pub use rustix::process::Signal;
 pub use shell::{Outcome, read, sh, sh_fails, try_sh, wait_for, wait_until, write};
 pub use stock_initiator::{Login, Session};
+pub use two_guests::{FIRST_ADDRESS, SECOND_ADDRESS, SecondGuest, in_two_guests};

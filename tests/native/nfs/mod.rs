@@ -2,7 +2,9 @@
 
 mod bad_input;
 mod libnfs;
+mod recovery;
 mod v3;
+mod v4;
 
 use std::fs;
 use std::net::TcpListener;
@@ -10,6 +12,7 @@ use std::path::PathBuf;
 
 use millrace_lab::Daemon;
 use millrace_lab::nfs::RpcClient;
+use millrace_lab::nfs::v4::{Session, walk};
 use tempfile::TempDir;
 
 /// A daemon that exports `export` to 127.0.0.1, beside a file `secret` that it must not serve.
@@ -21,7 +24,13 @@ struct Served {
 }
 
 fn config(port: u16, exports: &str) -> String {
-    format!("[nfs]\nlisten = ['tcp://127.0.0.1:{port}']\nrpcbind = false\n{exports}")
+    leased_config(port, 3600, exports)
+}
+
+fn leased_config(port: u16, lease: u32, exports: &str) -> String {
+    format!(
+        "[nfs]\nlisten = ['tcp://127.0.0.1:{port}']\nrpcbind = false\nlease_seconds = {lease}\n{exports}"
+    )
 }
 
 fn export(path: &std::path::Path, rest: &str) -> String {
@@ -40,11 +49,16 @@ impl Served {
     }
 
     fn with(terms: &str) -> Self {
+        Self::leased(3600, terms)
+    }
+
+    fn leased(lease: u32, terms: &str) -> Self {
         let (folder, port) = (TempDir::new().unwrap(), free_port());
         let path = folder.path().join("export");
         fs::create_dir(&path).unwrap();
         fs::write(folder.path().join("secret"), "secret").unwrap();
-        let mut daemon = Daemon::launch_unprivileged(config(port, &export(&path, terms)));
+        let mut daemon =
+            Daemon::launch_unprivileged(leased_config(port, lease, &export(&path, terms)));
         daemon.wait_until_ready();
         Self { daemon, port, export: path, folder }
     }
@@ -58,5 +72,16 @@ impl Served {
         let mut client = self.client();
         let root = client.mount(&self.export).unwrap();
         (client, root)
+    }
+
+    /// A version 4 client that has nothing to reclaim.
+    fn session(&self, name: &str) -> Session {
+        Session::new(self.client(), name)
+    }
+
+    /// Makes a file on the server, and gives its handle.
+    fn file(&self, session: &mut Session, name: &str) -> Vec<u8> {
+        fs::write(self.export.join(name), name).unwrap();
+        session.handle(&walk(self.export.join(name))).unwrap()
     }
 }

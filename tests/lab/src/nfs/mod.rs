@@ -3,6 +3,7 @@
 mod rpc;
 mod stock;
 pub mod v3;
+pub mod v4;
 
 pub use rpc::{Answer, RpcClient, Xdr};
 pub use stock::{Knfsd, Mount, tool};

@@ -49,12 +49,17 @@ impl Mount {
         self.0.join(name)
     }
 
-    /// A figure on the `transport` line of the client's statistics, for each connection.
-    pub fn transport_figures(&self, column: usize) -> Vec<u64> {
+    /// Its part of /proc/self/mountstats.
+    pub fn statistics(&self) -> String {
         let all = crate::read("/proc/self/mountstats");
         let own = all.split("device ").find(|it| it.contains(&format!("mounted on {self} ")));
-        let lines =
-            own.expect("its statistics").lines().filter_map(|it| it.trim().strip_prefix("xprt:"));
+        own.expect("its statistics").into()
+    }
+
+    /// A figure on the transport's line of the statistics, for each connection.
+    pub fn transport_figures(&self, column: usize) -> Vec<u64> {
+        let statistics = self.statistics();
+        let lines = statistics.lines().filter_map(|it| it.trim().strip_prefix("xprt:"));
         lines.filter_map(|line| line.split_whitespace().nth(column)?.parse().ok()).collect()
     }
 }
