@@ -1,10 +1,11 @@
 //! `millrace config`.
 
 use std::io::{Write, stdout};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use millrace_config::import::{Given, Listener, import};
-use millrace_config::{Config, ConfigFile, Guid};
+use millrace_config::{BdevConfig, Config, ConfigError, ConfigFile, Guid};
+use millrace_target_daemon::parse_urls;
 use serde_json::json;
 
 use crate::manage::Client;
@@ -39,9 +40,9 @@ pub enum Command {
 impl Command {
     pub fn run(self, client: &Client) -> anyhow::Result<()> {
         let text = match self {
-            Self::Check { file, print: true } => ConfigFile::load(&file)?.config().to_toml(),
+            Self::Check { file, print: true } => check(&file)?.config().to_toml(),
             Self::Check { file, .. } => {
-                format!("{} is valid\n", ConfigFile::load(&file)?.path().display())
+                format!("{} is valid\n", check(&file)?.path().display())
             }
             Self::Import { files, listen, guid } => {
                 let imported = import(&files, &Given { listen, guid })?;
@@ -53,4 +54,13 @@ impl Command {
         };
         Ok(write!(stdout(), "{text}")?)
     }
+}
+
+/// The initiator, which reads URLs, lies above the crate that reads the rest.
+fn check(path: &Path) -> Result<ConfigFile, ConfigError> {
+    let file = ConfigFile::load(path)?;
+    for (index, bdev) in file.config().bdev.iter().enumerate() {
+        parse_urls(&bdev.urls, &BdevConfig::key(index)).map_err(|problem| file.locate(problem))?;
+    }
+    Ok(file)
 }

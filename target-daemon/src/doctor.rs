@@ -210,7 +210,7 @@ impl Examination<'_> {
                 Verdict::Problem,
                 "io_uring",
                 error,
-                "use Linux 6.1 or later; in a container, --security-opt seccomp=unconfined",
+                "use Linux 5.19 or later; in a container, --security-opt seccomp=unconfined",
             ),
         }
     }

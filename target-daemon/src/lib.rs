@@ -29,4 +29,5 @@ mod status;
 mod targets;
 mod unit_records;
 
+pub use disks::parse_urls;
 pub use serve::{ServeError, serve};

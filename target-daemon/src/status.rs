@@ -22,7 +22,7 @@ use crate::meters::Caller;
 pub struct Sample {
     taken: Instant,
     /// By the meter's address, which holding the meter keeps from being used again.
-    readings: HashMap<*const Meter, (Arc<Meter>, Reading)>,
+    readings: HashMap<*const Meter, (Arc<Meter>, Instant, Reading)>,
     pollers: Vec<Stats>,
 }
 
@@ -186,11 +186,13 @@ impl Survey<'_> {
     }
 
     fn activity(&mut self, meter: Arc<Meter>) -> Activity {
-        let (total, key) = (meter.read(), Arc::as_ptr(&meter));
+        // Timed by itself, since the pollers may have been slow to answer.
+        let (total, taken, key) = (meter.read(), Instant::now(), Arc::as_ptr(&meter));
         let before = self.earlier.and_then(|earlier| earlier.readings.get(&key));
         let recent =
-            before.map_or_else(|| total.clone(), |(_, before)| total.clone().since(before));
-        let seconds = self.earlier.map(|earlier| (self.now.taken - earlier.taken).as_secs_f64());
+            before.map_or_else(|| total.clone(), |(.., before)| total.clone().since(before));
+        let since = before.map(|(_, then, _)| *then).or(self.earlier.map(|earlier| earlier.taken));
+        let seconds = since.map(|since| (taken - since).as_secs_f64());
         let rate = |count: u64| seconds.map_or(0.0, |seconds| count as f64 / seconds);
         let quantile = |per_mille| recent.latencies.quantile_ns(per_mille);
         let percentiles =
@@ -217,7 +219,7 @@ impl Survey<'_> {
             errors: total.sum(|totals| totals.errors),
             stalls: Wait::ALL.map(|wait| (wait.name().into(), total.stalls(wait))).into(),
         };
-        self.now.readings.insert(key, (meter, total));
+        self.now.readings.insert(key, (meter, taken, total));
         activity
     }
 }

@@ -139,7 +139,8 @@ fn block_len(config: &BdevConfig) -> u32 {
     config.block_size.unwrap_or_default().into()
 }
 
-fn parse_urls(urls: &[String], key: &Key) -> Result<Vec<LunUrl>, Problem> {
+/// The `urls` of the bdev at `key`.
+pub fn parse_urls(urls: &[String], key: &Key) -> Result<Vec<LunUrl>, Problem> {
     let parse = |(index, url): (usize, &String)| {
         url.parse().map_err(|why| key.field("urls").index(index).problem(why))
     };

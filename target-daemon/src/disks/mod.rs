@@ -12,7 +12,7 @@ use millrace_meter::{Meter, Reading};
 use millrace_scsi::{Identity, LogicalUnit, UnitSettings};
 use parking_lot::Mutex;
 
-pub use self::device::Device;
+pub use self::device::{Device, parse_urls};
 use self::file::Undo;
 use crate::identities::{Identities, random_identity};
 use crate::meters::set_limits;
