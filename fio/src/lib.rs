@@ -17,6 +17,7 @@ use millrace_reactor::{Buf, BufferCache, Reactor, WaitList, spawn, timeout};
 
 /// fio's `iodepth` and `bs` decide how much is pinned.
 const PINNED_BYTES: usize = usize::MAX / 2;
+const BATCH: usize = 8;
 
 /// `enum millrace_operation`.
 #[repr(C)]
@@ -45,6 +46,8 @@ pub struct Engine {
     arena: Option<Buf>,
     channel: Rc<dyn Channel>,
     completions: Rc<Completions>,
+    /// Queued since the reactor last turned.
+    unsent: usize,
     disk: Arc<RemoteDisk>,
     /// Last, since dropping the rest needs it.
     reactor: Reactor,
@@ -63,7 +66,7 @@ impl Engine {
             ConnectSettings { purpose: "fio".into(), ..Default::default() },
         )?;
         let channel = reactor.block_on(disk.open_ready())?;
-        Ok(Self { arena: None, channel, completions: Rc::default(), disk, reactor })
+        Ok(Self { arena: None, channel, completions: Rc::default(), unsent: 0, disk, reactor })
     }
 
     /// A range outside the arena would be a fault in the shim, and panics.
@@ -113,13 +116,14 @@ pub extern "C" fn millrace_allocate(engine: &mut Engine, len: usize) -> *mut u8 
 /// `token` comes back from [`millrace_reap`].
 #[unsafe(no_mangle)]
 pub extern "C" fn millrace_queue(
-    engine: &Engine,
+    engine: &mut Engine,
     operation: Operation,
     offset: u64,
     start: *mut u8,
     len: usize,
     token: *mut c_void,
 ) {
+    engine.unsent += 1;
     let write = |stability| Request::Write { offset, buf: engine.buffer(start, len), stability };
     let request = match operation {
         Operation::Read => Request::Read { offset, buf: engine.buffer(start, len) },
@@ -137,21 +141,28 @@ pub extern "C" fn millrace_queue(
     });
 }
 
-/// Sends what has been queued.
+/// Sends what has been queued. While fio has completions to reap, it will be back at once with
+/// more requests, so a few wait to share a doorbell.
 #[unsafe(no_mangle)]
 pub extern "C" fn millrace_commit(engine: &mut Engine) {
-    engine.reactor.turn();
+    if engine.unsent >= BATCH || engine.completions.queue.borrow().is_empty() {
+        engine.unsent = 0;
+        engine.reactor.turn();
+    }
 }
 
 /// Waits for `least` completions, or for `patience_ns` unless that is negative, and gives the
 /// number that can be reaped.
 #[unsafe(no_mangle)]
 pub extern "C" fn millrace_wait(engine: &mut Engine, least: usize, patience_ns: i64) -> usize {
-    let Engine { completions, reactor, .. } = engine;
+    let Engine { completions, reactor, unsent, .. } = engine;
     let count = || completions.queue.borrow().len();
     let enough = completions.arrived.until(|| (count() >= least).then_some(()));
+    if count() >= least.max(1) {
+        return count();
+    }
+    *unsent = 0;
     match u64::try_from(patience_ns) {
-        _ if count() >= least.max(1) => {}
         _ if least == 0 => _ = reactor.turn(),
         Ok(limit) => _ = reactor.block_on(timeout(Duration::from_nanos(limit), enough)),
         Err(_) => reactor.block_on(enough),

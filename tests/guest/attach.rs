@@ -116,7 +116,7 @@ fn with_ublk(daemon: &mut Daemon) {
     assert_eq!(fs::read_dir("/sys/class/ublk-char").unwrap().count(), 0);
 }
 
-fn with_nbd() {
+fn with_nbd(daemon: &mut Daemon) {
     assert!(sh_fails(format!("millrace attach --nbd {URL}")).contains("modprobe nbd"));
     sh("modprobe nbd nbds_max=2");
     let (mut process, device) = attach(&format!("--nbd {URL}"));
@@ -129,6 +129,12 @@ fn with_nbd() {
 
     let (process, device) = attach(&format!("--nbd {URL}"));
     sh(format!("mount {device} /mnt && cmp /run/noise /mnt/noise && umount /mnt"));
+    daemon.write_config(config("disk.img").replace("320MiB", "384MiB"));
+    daemon.signal_and_wait_for_line(Signal::HUP, "reloaded");
+    wait_until("the device to grow", || {
+        let read = format!("dd if={device} of=/dev/null count=1 iflag=direct");
+        sh(format!("{read}; blockdev --getsize64 {device}")) == (384 << 20).to_string()
+    });
     detach(process, &device);
     assert_eq!(read("/sys/block/nbd0/size"), "0");
     assert!(sh_fails("millrace detach /dev/nbd0").contains("not a device that millrace attached"));
@@ -152,7 +158,7 @@ fn attached_devices_carry_a_file_system() {
     in_guest(|| {
         let mut daemon = Daemon::start(config("disk.img"));
         with_ublk(&mut daemon);
-        with_nbd();
+        with_nbd(&mut daemon);
         the_engine_passes_verified_fio(URL);
         daemon.stop();
         against_lio();

@@ -284,17 +284,20 @@ fn multipathd_follows_the_port_groups() {
         });
 
         let mut load = Fio::background_load(&map, 32);
-        let mut follows = |path: usize| {
+        let mut follows = |path: usize, state: &str| {
             wait_until("the new state", || {
-                read(paths[path].lun_dir(0).join("access_state")) == "active/optimized"
+                read(paths[path].lun_dir(0).join("access_state")) == state
             });
             load.wait_for_io(&disks[path]);
         };
-        follows(0);
+        follows(0, "active/optimized");
         sh(format!("sg_turs {0} || true; sg_stpg --tp=1,2 --state=s,ao {0}", disks[1]));
-        follows(1);
+        follows(1, "active/optimized");
+        daemon.write_config(groups("non-optimized", "unavailable"));
+        daemon.signal_and_wait_for_line(Signal::HUP, "reloaded");
+        follows(0, "active/non-optimized");
         load.stop();
-        sh("multipath -F");
+        wait_until("udev to let go of the maps", || try_sh("multipath -F").code == Some(0));
         paths.into_iter().for_each(Session::logout);
         daemon.stop();
     });
