@@ -22,6 +22,7 @@ fn settles_at(rate: f64, count: impl Fn() -> f64) {
         let (start, before) = (Instant::now(), count());
         std::thread::sleep(Duration::from_secs(3));
         let measured = (count() - before) / start.elapsed().as_secs_f64();
+        eprintln!("{measured:.1} a second, for a limit of {rate}");
         assert!(measured < rate * 1.5, "{measured} a second");
         (measured / rate - 1.0).abs() < 0.05
     });
@@ -192,7 +193,7 @@ fn host_devices_remote_luns_and_exports_are_managed_live() {
         sh(
             "mount -t nfs -o vers=3,proto=rdma,port=20049,mountport=2049,mountproto=tcp,nolock 192.0.2.1:/run/data /mnt",
         );
-        daemon.manage("nfs limit /run/data --iops 100");
+        daemon.manage("nfs limit /run/data --iops 40");
         let reader = Process::spawn("dd if=/mnt/file of=/dev/null bs=4k iflag=direct");
         let reads = || {
             read(format!("/proc/{}/io", reader.pid()))
@@ -200,9 +201,9 @@ fn host_devices_remote_luns_and_exports_are_managed_live() {
                 .find_map(|it| it.strip_prefix("syscr: ")?.parse().ok())
                 .unwrap()
         };
-        settles_at(100.0, reads);
-        daemon.manage("host limit client --read-bandwidth 200k");
-        settles_at(50.0, reads);
+        settles_at(40.0, reads);
+        daemon.manage("host limit client --read-bandwidth 80k");
+        settles_at(20.0, reads);
         let host: Value =
             daemon.call("get_status", json!({ "interval_ms": 500 }))["hosts"][0].take();
         assert_eq!(
