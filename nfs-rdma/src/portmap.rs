@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 use std::net::SocketAddr;
 use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -14,8 +14,6 @@ use crate::xdr::{self, Decoder, Encoder};
 pub const PORT: u16 = 111;
 const SOCKET: &str = "/run/rpcbind.sock";
 const PATIENCE: Duration = Duration::from_secs(2);
-/// rpcbind may start after us, restart, or have our places cleared by the kernel.
-const RENEWAL_PERIOD: Duration = Duration::from_secs(5);
 const MAX_REPLY_LEN: u64 = 1 << 20;
 
 const SET: u32 = 1;
@@ -25,6 +23,7 @@ const GET: u32 = 3;
 const DUMP: u32 = 4;
 const IPPROTO_TCP: u32 = 6;
 
+/// NLM comes right after MOUNT, on whose place it depends.
 const PROGRAMS: [(u32, u32); 4] = [(NFS, 3), (NFS, 4), (MOUNT, 3), (NLM, 4)];
 
 fn universal(address: SocketAddr) -> String {
@@ -50,7 +49,7 @@ pub fn serve(request: &mut Request, version: u32, procedure: u32) -> Result<(), 
 }
 
 /// One line of rpcbind's table.
-#[derive(PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 struct Mapping {
     program: u32,
     version: u32,
@@ -70,6 +69,11 @@ impl Mapping {
                 })
             })
         })
+    }
+
+    fn has_place_of(&self, other: &Self) -> bool {
+        (self.program, self.version, &self.network)
+            == (other.program, other.version, &other.network)
     }
 
     fn decode(input: &mut Decoder) -> xdr::Result<Self> {
@@ -119,18 +123,47 @@ impl Rpcbind {
         decoded.map_err(|_| io::Error::other("rpcbind's answer is not understood"))
     }
 
-    /// Takes the places that are free, never another server's.
-    fn register(&mut self, listening: &[SocketAddr]) -> io::Result<()> {
-        Mapping::all(listening).try_for_each(|mapping| self.call(SET, Some(&mapping), |_| Ok(())))
+    fn table(&mut self) -> io::Result<Vec<Mapping>> {
+        self.call(DUMP, None, |input| {
+            std::iter::from_fn(|| input.optional(Mapping::decode).transpose()).collect()
+        })
     }
 
-    /// Gives up the places that are still ours.
-    fn unregister(&mut self, listening: &[SocketAddr]) -> io::Result<()> {
-        let table: Vec<Mapping> = self.call(DUMP, None, |input| {
-            std::iter::from_fn(|| input.optional(Mapping::decode).transpose()).collect()
-        })?;
-        let mut ours = Mapping::all(listening).filter(|mapping| table.contains(mapping));
-        ours.try_for_each(|mapping| self.call(UNSET, Some(&mapping), |_| Ok(())))
+    fn edit(&mut self, procedure: u32, mapping: &Mapping) -> io::Result<bool> {
+        self.call(procedure, Some(mapping), |input| input.bool())
+    }
+
+    /// Takes the places that are free, never another NFS server's.
+    ///
+    /// If this machine is an NFS client too, its kernel has the lock manager's place, and would
+    /// never answer our clients. So whoever has MOUNT takes that one as well.
+    fn register(&mut self, announced: &mut Announced) -> io::Result<()> {
+        let (table, mut has_mount) = (self.table()?, false);
+        for mapping in Mapping::all(&announced.listening) {
+            let holder = table.iter().find(|other| other.has_place_of(&mapping));
+            let is_ours = match holder {
+                Some(holder) if *holder == mapping => true,
+                _ if mapping.program == NLM && !has_mount => false,
+                Some(holder) if mapping.program == NLM => {
+                    announced.displaced.retain(|other| !other.has_place_of(holder));
+                    announced.displaced.push(holder.clone());
+                    self.edit(UNSET, holder)? && self.edit(SET, &mapping)?
+                }
+                Some(_) => false,
+                None => self.edit(SET, &mapping)?,
+            };
+            has_mount = is_ours && mapping.program == MOUNT;
+        }
+        Ok(())
+    }
+
+    /// Gives up the places that are still ours, and gives back those that we took.
+    fn unregister(&mut self, announced: &Announced) -> io::Result<()> {
+        let table = self.table()?;
+        for ours in Mapping::all(&announced.listening).filter(|mapping| table.contains(mapping)) {
+            self.edit(UNSET, &ours)?;
+        }
+        announced.displaced.iter().try_for_each(|theirs| self.edit(SET, theirs).map(drop))
     }
 }
 
@@ -145,30 +178,31 @@ pub struct Registration(Mutex<Announced>);
 #[derive(Default)]
 struct Announced {
     listening: Vec<SocketAddr>,
-    renewed: Option<Instant>,
+    displaced: Vec<Mapping>,
+}
+
+impl Announced {
+    fn rpcbind(&self) -> Option<Rpcbind> {
+        if self.listening.is_empty() { None } else { Rpcbind::connect() }
+    }
 }
 
 impl Registration {
     pub fn announce(&self, listening: Vec<SocketAddr>) {
         let mut announced = self.0.lock();
         if announced.listening != listening {
-            let before = std::mem::replace(&mut *announced, Announced { listening, renewed: None });
-            if let Some(mut rpcbind) = before.renewed.and_then(|_| Rpcbind::connect()) {
-                // What is left behind only points at a closed port.
-                let _ = rpcbind.unregister(&before.listening);
-            }
+            let before =
+                std::mem::replace(&mut *announced, Announced { listening, displaced: Vec::new() });
+            // What is left behind only points at a closed port.
+            let _ = before.rpcbind().map(|mut rpcbind| rpcbind.unregister(&before));
         }
         drop(announced);
         self.renew();
     }
 
+    /// Once a second: rpcbind may start after us, restart, or have our places taken by the kernel.
     pub fn renew(&self) {
         let mut announced = self.0.lock();
-        let due = announced.renewed.is_none_or(|at| at.elapsed() >= RENEWAL_PERIOD);
-        if due && !announced.listening.is_empty() {
-            // If it fails, it is tried again.
-            let _ = Rpcbind::connect().map(|mut it| it.register(&announced.listening));
-            announced.renewed = Some(Instant::now());
-        }
+        let _ = announced.rpcbind().map(|mut rpcbind| rpcbind.register(&mut announced));
     }
 }

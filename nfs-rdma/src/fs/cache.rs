@@ -82,6 +82,17 @@ impl NodeCache {
         self.shards.iter().flat_map(|shard| shard.lock().values().cloned().collect::<Vec<_>>())
     }
 
+    /// Caches `node`, or returns the one that got there first, if nothing need be closed for it.
+    pub fn adopt_if_room(&self, node: Node) -> Option<Arc<Node>> {
+        let mut shard = self.shard(&node.handle).lock();
+        if let Some(known) = shard.to_back(&node.handle) {
+            return Arc::ptr_eq(&known.volume, &node.volume).then(|| known.clone());
+        }
+        let node = (shard.len() < self.shard_capacity).then(|| Arc::new(node))?;
+        shard.insert(node.handle, node.clone());
+        Some(node)
+    }
+
     /// Closes `handle`'s node if nobody holds it and `allowed` agrees.
     fn evict(&self, handle: &Handle, allowed: impl FnOnce(&Node) -> bool) {
         let mut shard = self.shard(handle).lock();

@@ -124,7 +124,7 @@ impl File {
     }
 
     /// The caller's rights where the mode alone settles them, whatever ACL the file has.
-    fn evident_rights(&self, attributes: &Attributes) -> Option<Access> {
+    pub(super) fn evident_rights(&self, attributes: &Attributes) -> Option<Access> {
         let identity = &self.grant.identity;
         let bits = if identity.is_root() {
             0o6 | u32::from(attributes.kind == Kind::Directory || attributes.mode & 0o111 != 0)

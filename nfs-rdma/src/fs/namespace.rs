@@ -4,11 +4,11 @@ use std::ffi::{CStr, CString};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use rustix::fs::{AtFlags, CWD};
+use rustix::fs::{Access, AtFlags, CWD};
 use rustix::io::Errno;
 
 use super::node::Node;
-use super::volume::{open_entry, path_of};
+use super::volume::{Medium, open_cached_entry, open_entry, path_of};
 use super::{Attributes, File, Found, Handle, Kind, Transition};
 use crate::status::{Result, Status};
 
@@ -86,7 +86,27 @@ impl File {
     /// `..` at the top of the export is the top itself, and a mount point is closed to everyone.
     pub async fn lookup(&self, name: Name) -> Result<Found> {
         self.require_directory()?;
-        self.unblock(move |directory| directory.lookup_now(&name)).await
+        match self.lookup_at_hand(&name) {
+            Some(outcome) => outcome,
+            None => self.unblock(move |directory| directory.lookup_now(&name)).await,
+        }
+    }
+
+    /// Saves the trip to another thread when nothing can wait, and the mode alone shows that the
+    /// caller may search this directory.
+    fn lookup_at_hand(&self, name: &Name) -> Option<Result<Found>> {
+        if self.node.volume.medium == Medium::Other
+            || name.is_dots()
+            || !self.evident_rights(&self.node.attributes().ok()?)?.contains(Access::EXEC_OK)
+        {
+            return None;
+        }
+        let (node, attributes) = match open_cached_entry(self.node.fd(), &name.0) {
+            Ok(fd) => self.entry(name, fd).ok()?,
+            Err(Errno::NOENT) => return Some(Err(Status::NoEntry)),
+            Err(_) => return None,
+        };
+        Some(Ok(Found { file: self.sibling(self.fs.nodes.adopt_if_room(node)?), attributes }))
     }
 
     pub(super) fn lookup_now(&self, name: &Name) -> Result<Found> {

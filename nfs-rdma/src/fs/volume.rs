@@ -80,8 +80,21 @@ pub fn path_of(fd: &impl AsRawFd) -> String {
 
 /// An `O_PATH` descriptor of one entry: never through a symlink, nor onto another mount.
 pub fn open_entry(directory: BorrowedFd, name: &CStr) -> rustix::io::Result<OwnedFd> {
+    open_entry_with(directory, name, ResolveFlags::empty())
+}
+
+/// The same, if the kernel has the name at hand; it never waits.
+pub fn open_cached_entry(directory: BorrowedFd, name: &CStr) -> rustix::io::Result<OwnedFd> {
+    open_entry_with(directory, name, ResolveFlags::CACHED)
+}
+
+fn open_entry_with(
+    directory: BorrowedFd,
+    name: &CStr,
+    more: ResolveFlags,
+) -> rustix::io::Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let resolve = ResolveFlags::NO_XDEV | ResolveFlags::NO_SYMLINKS;
+    let resolve = more | ResolveFlags::NO_XDEV | ResolveFlags::NO_SYMLINKS;
     rustix::fs::openat2(directory, name, flags, Mode::empty(), resolve)
 }
 

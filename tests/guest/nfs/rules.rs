@@ -37,6 +37,12 @@ pub fn callers_have_their_own_rights_and_no_more() {
     for ids in [&[0, 0, 0][..], &[1000, 0], &[1000, 1000, 0], &[u32::MAX, u32::MAX]] {
         assert_eq!(client(ids).read(&roots, 9), Err(ACCES), "{ids:?}");
     }
+    sh("cd /run/rules/usual; install -d -o 1000 -m 600 shut; touch shut/inside");
+    let shut = user.lookup(&usual, "shut").unwrap();
+    assert_eq!(
+        (user.lookup(&shut, "inside"), root.lookup(&shut, "inside")),
+        (Err(ACCES), Err(ACCES))
+    );
     member.write(&teams, b"ours").unwrap();
     assert_eq!(user.write(&teams, b"mine"), Err(ACCES), "though the file is open by now");
     sh("chmod 640 /run/rules/usual/teams");

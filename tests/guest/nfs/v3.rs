@@ -1,7 +1,7 @@
 //! Version 3.
 
 use millrace_lab::nfs::Mount;
-use millrace_lab::{Daemon, Lab, in_guest, sh, sh_fails};
+use millrace_lab::{Daemon, Lab, in_guest, sh, sh_fails, wait_until};
 
 use super::{DATA, TRUSTED, config, mount_tmpfs, serve_data, suites};
 
@@ -17,6 +17,15 @@ fn posix_semantics_hold() {
         Mount::start_helpers();
         let mut daemon = serve_data();
         let mount = Mount::new(DATA, Mount::V3);
+        // The mount has given the lock manager's place to this machine's own kernel.
+        wait_until("the daemon to take it back", || {
+            sh("rpcinfo")
+                .lines()
+                .any(|line| line.contains("192.0.2.1.8.1") && line.contains("nlockmgr"))
+        });
+        let refusal = sh_fails(format!("timeout 60 flock {mount}/lock true"));
+        assert!(refusal.contains("No locks available"), "{refusal}");
+        println!("a lock is refused");
         let mut fsx = suites::fsx(&mount, 10_000, "flen = 65536\n[opsize]\nmax = 16384");
         // knfsd fails the same two: one sees the client's silly rename, one v3's 32-bit time.
         suites::pjdfstest(&mount, &["unlink::open_file_not_freed", "utimensat::y2038"], 382);
@@ -26,8 +35,6 @@ fn posix_semantics_hold() {
             sh("showmount -e --no-headers 192.0.2.1"),
             format!("{DATA} 192.0.2.1,2001:db8::1,127.0.0.1")
         );
-        let refusal = sh_fails(format!("timeout 60 flock {mount}/lock true"));
-        assert!(refusal.contains("No locks available"), "{refusal}");
         drop(mount);
         daemon.stop();
         assert!(!sh("rpcinfo 127.0.0.1").contains("mountd"));
