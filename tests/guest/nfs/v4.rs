@@ -59,7 +59,10 @@ fn both_minor_versions_pass_the_suites() {
         sparse_files_copies_and_extended_attributes(&Mount::new(XFS, "proto=rdma"));
         let top = Mount::new("/", "proto=rdma");
         assert_eq!(sh(format!("ls {top}/run | xargs")), "data xfs");
-        suites::crash_during_writes(&mounts[1], &mut daemon);
+        // An idle client would hold grace up until it next renewed its lease.
+        let [idle, writing] = mounts;
+        drop(idle);
+        suites::crash_during_writes(&writing, &mut daemon);
     });
 }
 
