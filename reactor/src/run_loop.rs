@@ -29,6 +29,11 @@ const PATIENCE: Duration = Duration::from_micros(200);
 /// A spinning poller still offers its core this often, in case its peer shares it.
 const SPIN_STRETCH: Duration = Duration::from_micros(20);
 
+/// This many tasks in one turn mean a deep queue. Kernel threads then have work for every core,
+/// and are placed better around a poller that sleeps than around one that yields.
+const CROWD: usize = 8;
+const CROWD_MEMORY: Duration = Duration::from_millis(10);
+
 /// Something that is polled on every turn, such as a completion queue.
 pub trait Source {
     /// Takes in what has arrived; true if anything had.
@@ -84,6 +89,7 @@ pub(crate) struct LoopState {
     started: Instant,
     idle: Cell<Duration>,
     sleeps: Cell<u64>,
+    crowded_until: Cell<Instant>,
 }
 
 impl LoopState {
@@ -128,6 +134,7 @@ impl Reactor {
                 started: Instant::now(),
                 idle: Cell::default(),
                 sleeps: Cell::default(),
+                crowded_until: Cell::new(Instant::now()),
             },
         });
         // SAFETY: the core is on the heap, and `drop` uninstalls it before it goes.
@@ -170,7 +177,11 @@ impl Reactor {
         core.inbox.drain(|task| core.tasks.schedule(task));
         core.run_loop.each_source(|source| worked |= source.poll());
         worked |= core.ring.reap();
-        worked |= core.tasks.run(core.inbox.id);
+        let polled = core.tasks.run(core.inbox.id);
+        if polled >= CROWD {
+            core.run_loop.crowded_until.set(crate::now() + CROWD_MEMORY);
+        }
+        worked |= polled > 0;
         self.flush();
         worked || core.tasks.any_ready()
     }
@@ -189,10 +200,12 @@ impl Reactor {
         state.each_source(|source| {
             idling = Some(source.idling().min(idling.unwrap_or(Idling::Spin)));
         });
+        let crowded = idling == Some(Idling::Yield) && since < state.crowded_until.get();
+        let patience = if crowded { Duration::ZERO } else { PATIENCE };
         let (mut yielded, mut counted) = (since, since);
         loop {
             let now = crate::now();
-            if now - since >= PATIENCE {
+            if now - since >= patience {
                 if self.sleep() {
                     break;
                 }
