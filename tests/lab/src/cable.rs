@@ -21,6 +21,7 @@ impl Cable {
             ip address add {}/24 dev target
             for end in host target; do
               echo 1 >/proc/sys/net/ipv4/conf/$end/accept_local
+              tc qdisc add dev $end root netem limit 100000
               ip link set $end up
               rdma link add rxe_$end type rxe netdev $end
             done",
@@ -30,12 +31,18 @@ impl Cable {
         Self(())
     }
 
-    /// Drops every packet, with no notice to either end.
+    /// Drops every packet, with no notice to either end. Putting a queue in only now would fail a
+    /// send, and so give notice.
     pub fn cut(&self) {
-        sh("printf 'qdisc add dev %s root netem loss 100%%\\n' host target | tc -batch -");
+        lose("100%");
     }
 
     pub fn mend(&self) {
-        sh("printf 'qdisc delete dev %s root\\n' host target | tc -batch -");
+        lose("0%");
     }
+}
+
+fn lose(share: &str) {
+    let change = |end| format!("qdisc change dev {end} root netem limit 100000 loss {share}");
+    sh(format!("printf '%s\\n' '{}' '{}' | tc -batch -", change("host"), change("target")));
 }

@@ -19,9 +19,10 @@ use crate::{DialError, Endpoint, Gid, Incoming, Limits, LinkKind, Route, ib_serv
 
 const OPTION_ONLY_THIS_FAMILY: i32 = 2;
 const OPTION_ACK_TIMEOUT: i32 = 3;
-/// 4.096 µs × 2^14 is 67 ms: with seven retries, a dead path is noticed in about half a second.
+/// 4.096 µs × 2^14 is 67 ms: with the retries, a dead path is noticed in about half a second.
 const ACK_TIMEOUT: u8 = 14;
-const RETRIES: u8 = 7;
+/// Not the largest value, seven, which Soft-RoCE takes to mean without end.
+const RETRIES: u8 = 6;
 /// Seven means without end; a stalled peer is dropped by the connection's own limit.
 const RECEIVER_NOT_READY_RETRIES: u8 = 7;
 const RESOLVE_TIMEOUT_MS: i32 = 2000;
