@@ -76,6 +76,7 @@ fn a_file_system_survives_resets_and_a_crash() {
         load.stop();
         assert_eq!(identity(&disk), before);
         assert!(!sh("dmesg").contains("I/O error"));
+        session.logout();
         daemon.stop();
     });
 }

@@ -20,7 +20,8 @@ use crate::fabric::Fault;
 
 /// Room for a dozen connections of the usual size.
 const ENTRIES: usize = 8191;
-const BATCH: u8 = 64;
+/// Less than a deep queue, so that the first answers leave while the rest are being served.
+const BATCH: u8 = 16;
 
 thread_local! {
     static QUEUES: RefCell<Vec<Weak<CompletionQueue>>> = const { RefCell::new(Vec::new()) };
