@@ -168,7 +168,8 @@ fn steps_down_and_does_without_windows_on_iwarp() {
 
 fn survive_a_cut(cable: &Cable, urls: &[String]) {
     let disk = connect(urls);
-    let load = Load::start(&disk, 16384, 8);
+    // Writes this small need no RDMA READ. With larger ones over veth, Soft-RoCE itself warns.
+    let load = Load::start(&disk, 4096, 8);
     let packets =
         || sh("cat /sys/class/net/host/statistics/tx_bytes").trim().parse::<u64>().unwrap();
     let until_cable_is_used = || {
