@@ -1,7 +1,7 @@
 //! Mapped memory, and the keys that fabrics attach to it.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -113,10 +113,14 @@ impl Region {
     }
 
     fn map(memfd: BorrowedFd<'_>, len: usize, flags: MapFlags) -> io::Result<Self> {
-        let flags = flags | MapFlags::SHARED;
+        let rights = WRITABLE.bits().cast_signed();
+        let flags = (flags | MapFlags::SHARED).bits().cast_signed();
+        // Through libc, where the simulation can see it.
         // SAFETY: a new mapping at an address of the kernel's choice aliases no Rust value.
-        let base = unsafe { mm::mmap(ptr::null_mut(), len, WRITABLE, flags, memfd, 0) }?;
-        Ok(Self::own(base.cast(), len))
+        match unsafe { libc::mmap(ptr::null_mut(), len, rights, flags, memfd.as_raw_fd(), 0) } {
+            libc::MAP_FAILED => Err(io::Error::last_os_error()),
+            base => Ok(Self::own(base.cast(), len)),
+        }
     }
 
     fn own(base: *mut u8, len: usize) -> Self {

@@ -214,7 +214,7 @@ impl Reactor {
                 state.idle.set(state.idle.get() + (woke - counted));
                 counted = woke;
             } else if idling != Some(Idling::Spin) || now - yielded >= SPIN_STRETCH {
-                rustix::thread::sched_yield();
+                std::thread::yield_now();
                 yielded = now;
             } else {
                 std::hint::spin_loop();

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::CStr;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::{io, mem};
 
@@ -11,7 +11,6 @@ use millrace_reactor::HOUSEKEEPING;
 use parking_lot::Mutex;
 use rdma_sys::rdma_cm_event_type::*;
 use rdma_sys::*;
-use rustix::event::{PollFd, PollFlags, poll};
 
 use super::device::{Device, none_found};
 use super::sockaddr::Sockaddr;
@@ -77,7 +76,10 @@ fn dispatch(channel: *mut rdma_event_channel) {
     let fd = unsafe { BorrowedFd::borrow_raw((*channel).fd) };
     let _ = rustix::io::ioctl_fionbio(fd, true);
     loop {
-        let _ = poll(&mut [PollFd::new(&fd, PollFlags::IN)], None);
+        let mut watched = libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+        // Through libc, where the simulation can see it.
+        // SAFETY: there is one entry.
+        unsafe { libc::poll(&raw mut watched, 1, -1) };
         let mut event = ptr::null_mut();
         let reading = READING.lock();
         // SAFETY: the channel is never destroyed.
