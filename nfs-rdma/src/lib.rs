@@ -24,5 +24,7 @@ mod v3;
 mod v4;
 mod xdr;
 
+#[cfg(feature = "fuzzing")]
+pub use net::fuzzing;
 pub use server::{Plan, Server};
 pub use usage::{HostReport, Meters};

@@ -1,10 +1,8 @@
-//! No bytes make a parser panic, and what one end encodes the other reads back.
+//! What one end encodes, the other reads back. Other bytes are tried in fuzz/.
 
 use millrace_scsi::{Lun, TaskAttribute, TaskFunction};
-use millrace_srp::protocol::device_management::{answer, enumerate};
 use millrace_srp::protocol::*;
 use millrace_transport::RemoteSegment;
-use millrace_transport::mad::Mad;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -33,34 +31,6 @@ fn residual() -> impl Strategy<Value = Residual> {
 
 proptest! {
     #![proptest_config(seeded())]
-
-    #[test]
-    fn a_parsed_table_lies_within_its_iu(tail in bytes(0..400)) {
-        let iu = [&[0x02], &tail[..]].concat();
-        if let Ok(InitiatorIu::Command(command)) = InitiatorIu::parse(&iu) {
-            for descriptor in [command.data_out, command.data_in] {
-                if let Descriptor::Listed { offset, count, .. } = descriptor {
-                    prop_assert!(offset as usize + usize::from(count) * DESCRIPTOR_LEN <= iu.len());
-                }
-            }
-        }
-    }
-
-    #[test]
-    fn parsed_sense_lies_within_its_iu(tail in bytes(0..100)) {
-        let iu = [&[0xc1], &tail[..]].concat();
-        if let Ok(TargetIu::Response(response)) = TargetIu::parse(&iu) {
-            prop_assert!(36 + response.sense.len() <= iu.len());
-        }
-    }
-
-    #[test]
-    fn any_mad_is_answered_and_any_answer_is_borne(noise in bytes(256)) {
-        let mut mad = Mad(noise.try_into().unwrap());
-        prop_assert_eq!(answer(&mad, &[], 0).method(), 0x81);
-        mad.put(4, &[0, 0]);
-        prop_assert!(enumerate(|_| Ok(mad.clone())).unwrap().len() <= 255);
-    }
 
     #[test]
     fn commands_round_trip(tag: u64, lun: [u8; 8], cdb: [u8; 16], address: u64, key: u32, len: u32, form in 0..4usize) {

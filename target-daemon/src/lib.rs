@@ -30,4 +30,6 @@ mod targets;
 mod unit_records;
 
 pub use disks::parse_urls;
+#[cfg(feature = "fuzzing")]
+pub use rpc::fuzzing;
 pub use serve::{ServeError, serve};

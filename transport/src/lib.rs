@@ -26,4 +26,6 @@ pub use fabric::{Access, RemoteSegment};
 pub use limits::{DeviceFacts, Limits, MemoryModel, QueueShape};
 pub use mkey_cache::{WindowStats, window_stats};
 pub use private_socket::{SocketClaim, listen_privately};
+#[cfg(feature = "fuzzing")]
+pub use shm::fuzzing;
 pub use verbs::{PortInfo, ports};

@@ -18,6 +18,8 @@ pub use disk::errno;
 use futures_lite::future;
 use millrace_bdev::Bdev;
 use millrace_reactor::{PollerGone, Pollers, warn_limited};
+#[cfg(feature = "fuzzing")]
+pub use nbd::serve as serve_nbd;
 use rustix::fs::{major, minor};
 
 const SIZE_CHECK_PERIOD: Duration = Duration::from_secs(1);

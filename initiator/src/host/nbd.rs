@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use futures_lite::future;
 use millrace_bdev::{Bdev, Geometry, Request};
-use millrace_reactor::{Buf, PAGE_LEN, Placement, Pollers, Region, Semaphore, ring, spawn};
+use millrace_reactor::{Buf, HOUSEKEEPING, PAGE_LEN, Pollers, Region, Semaphore, ring, spawn};
 use rustix::io::Errno;
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
@@ -27,6 +27,8 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const REQUEST_MAGIC: u32 = 0x2560_9513;
 const REPLY_MAGIC: u32 = 0x6744_6698;
 const REPLY_LEN: usize = 16;
+/// The most that the driver can be set to read or write at once.
+const MAX_DATA_LEN: u32 = 32 << 20;
 
 #[derive(Clone, Copy)]
 enum Control {
@@ -103,23 +105,10 @@ pub fn start(
     check()?;
     let failed = || cannot("set up an NBD device");
     let (ours, kernels) = UnixStream::pair().map_err(failed())?;
-    let headers = Arc::new(Region::private(PAGE_LEN).map_err(failed())?);
     let (geometry, placement) = (bdev.geometry(), pollers.place(None));
     let (poller, bdev, for_server) = (placement.clone(), bdev.clone(), serving.clone());
-    let serve = move || async move {
-        let (disk, headers) = (Disk::open(bdev).await?, Buf::from_region(headers));
-        let server = Server {
-            socket: ours,
-            disk,
-            request: headers.slice(..size_of::<Header>()),
-            reply: headers.slice(PAGE_LEN - REPLY_LEN..),
-            sending: Semaphore::new(1),
-            _held: (placement, for_server),
-        };
-        spawn(async move { drop(Rc::new(server).serve().await) });
-        Ok(())
-    };
-    future::block_on(poller.call(serve))?.map_err(failed())?;
+    let held = Box::new((placement, for_server));
+    future::block_on(poller.call(move || serve(ours, bdev, held)))?.map_err(failed())?;
 
     let (number, device) = claim(wanted, &kernels)?;
     describe(&device, &geometry).map_err(failed())?;
@@ -170,6 +159,22 @@ struct Header {
     len: U32,
 }
 
+/// Starts to answer the requests on `socket`, on the calling poller. Keeps `held` until it ends.
+pub async fn serve(socket: UnixStream, bdev: Arc<dyn Bdev>, held: Box<dyn Send>) -> io::Result<()> {
+    let disk = Disk::open(bdev).await?;
+    let headers = Buf::from_region(Arc::new(HOUSEKEEPING.run(|| Region::private(PAGE_LEN)).await?));
+    let server = Server {
+        socket,
+        disk,
+        request: headers.slice(..size_of::<Header>()),
+        reply: headers.slice(PAGE_LEN - REPLY_LEN..),
+        sending: Semaphore::new(1),
+        _held: held,
+    };
+    spawn(async move { drop(Rc::new(server).serve().await) });
+    Ok(())
+}
+
 struct Server {
     socket: UnixStream,
     disk: Disk,
@@ -177,7 +182,7 @@ struct Server {
     reply: Buf,
     /// Held from a reply's header to the end of its data.
     sending: Semaphore,
-    _held: (Placement, Serving),
+    _held: Box<dyn Send>,
 }
 
 impl Server {
@@ -188,6 +193,7 @@ impl Server {
             let mut header = Header::new_zeroed();
             self.request.read(0, header.as_mut_bytes());
             let data = match (header.magic.get(), header.command.get()) {
+                (_, 0 | 1) if header.len.get() > MAX_DATA_LEN => return Ok(()),
                 (REQUEST_MAGIC, 1) => Some(self.receive_data(header.len.get() as usize).await?),
                 (REQUEST_MAGIC, 0 | 3..) => None,
                 _ => return Ok(()),

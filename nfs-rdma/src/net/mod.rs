@@ -1,6 +1,8 @@
 //! Connections: accepting them, and framing calls and replies on them.
 
 mod chunks;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod listener;
 mod rdma;
 #[cfg(test)]

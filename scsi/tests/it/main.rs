@@ -4,5 +4,6 @@ mod any_input;
 mod basics;
 mod cluster;
 mod host;
+mod judge;
 mod management;
 mod reservations;

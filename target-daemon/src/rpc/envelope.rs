@@ -114,7 +114,7 @@ fn in_ascii(json: String) -> String {
     })
 }
 
-fn parse(request: Value) -> (Option<Value>, Result<Request, RpcError>) {
+pub fn parse(request: Value) -> (Option<Value>, Result<Request, RpcError>) {
     let invalid = |why| Err(RpcError::new(INVALID_REQUEST, why));
     let Value::Object(mut fields) = request else {
         return (Some(Value::Null), invalid("a request must be an object"));

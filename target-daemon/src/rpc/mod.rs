@@ -4,6 +4,8 @@ mod bdevs;
 mod calls;
 mod envelope;
 mod framing;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 
 use std::io;
 use std::path::{Path, PathBuf};

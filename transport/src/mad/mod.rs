@@ -13,6 +13,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 pub use responder::{Arrival, Responder, answering_ports};
+#[cfg(feature = "fuzzing")]
+pub use subnet::records as path_records;
 pub use subnet::{SubnetPort, walk_subnets};
 
 use crate::verbs::DatagramPair;

@@ -72,19 +72,22 @@ fn paths(from: &Port, destination: Option<Gid>) -> io::Result<Vec<PathRecord>> {
     let table = agent
         .ask_within(manager, &query, SA_LIMIT)
         .map_err(|_| io::Error::other("the subnet manager does not answer; is opensm running?"))?;
-    let head = Mad::from_start(&table);
-    let stride = usize::from(u16::from_be_bytes(head.field(RECORD_WORDS))) * 8;
-    if head.status() != 0 || stride < RECORD_LEN {
-        return Ok(Vec::new());
-    }
-    let records =
-        table.get(RECORDS..).unwrap_or_default().chunks_exact(stride).map(Mad::from_start);
     let read = |record: Mad| {
         let [lid, pkey] = [DESTINATION_LID, PKEY].map(|at| u16::from_be_bytes(record.field(at)));
         let address = Address::of_lid(lid, record.0[SERVICE_LEVEL] & 0x0f, index_of(pkey));
         (lid != 0).then(|| PathRecord { gid: record.field(DESTINATION_GID).into(), pkey, address })
     };
-    Ok(records.filter_map(read).collect())
+    Ok(records(&table).into_iter().filter_map(read).collect())
+}
+
+/// The path records in the SA's answer, each padded with zeroes.
+pub fn records(table: &[u8]) -> Vec<Mad> {
+    let head = Mad::from_start(table);
+    let stride = usize::from(u16::from_be_bytes(head.field(RECORD_WORDS))) * 8;
+    if head.status() != 0 || stride < RECORD_LEN {
+        return Vec::new();
+    }
+    table.get(RECORDS..).unwrap_or_default().chunks_exact(stride).map(Mad::from_start).collect()
 }
 
 fn asker(port: &Port, class: u8) -> io::Result<Arc<Agent>> {

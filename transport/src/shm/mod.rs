@@ -6,6 +6,8 @@
 //! end of the connection. While both sides are busy, an I/O takes no system call.
 
 mod control;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod handshake;
 mod listener;
 mod queue_pair;
