@@ -26,6 +26,8 @@ pub struct DaemonConfig {
     pub metrics: Option<SocketAddr>,
     /// Whether changes made over RPC are written back to the file. By default, yes.
     pub persist: Option<bool>,
+    /// Whether a listener whose RDMA device is not there waits for it. By default, it is refused.
+    pub wait_for_devices: Option<bool>,
 }
 
 impl DaemonConfig {

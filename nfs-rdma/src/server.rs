@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use millrace_config::rpc::NfsClientStatus;
 use millrace_config::{DaemonConfig, NfsConfig, NfsListen, Problem};
 use millrace_reactor::Pollers;
+use millrace_transport::WhenAbsent;
 
 use crate::fs::ExportTable;
 use crate::instructions::mount_command;
@@ -82,7 +83,7 @@ impl Server {
     }
 
     /// Does all that can fail, and changes nothing that clients see.
-    pub fn prepare(&self, config: &NfsConfig) -> Result<Plan, Problem> {
+    pub fn prepare(&self, config: &NfsConfig, when_absent: WhenAbsent) -> Result<Plan, Problem> {
         if self.running.get().is_none() && !config.listen.is_empty() {
             let problem = |error: io::Error| {
                 DaemonConfig::key("state_dir").problem(&error).because((&error).into())
@@ -101,7 +102,7 @@ impl Server {
             let problem = |error: io::Error| {
                 NfsConfig::listen_key(index).problem(&error).because((&error).into())
             };
-            Ok((listen, Socket::bind(listen).map_err(problem)?))
+            Ok((listen, Socket::bind(listen, when_absent).map_err(problem)?))
         });
         Ok(Plan { config: config.clone(), sockets: sockets.collect::<Result<_, _>>()?, exports })
     }
@@ -130,7 +131,8 @@ impl Server {
         let standard = announced.into_iter().filter(|it| it.port() == NfsListen::TCP_PORT);
         for address in standard.filter(|_| !portmap::rpcbind_runs()) {
             let beside = SocketAddr::new(address.ip(), portmap::PORT);
-            let stand_in = Socket::bind_tcp(beside, address.port()).ok().and_then(start);
+            let stand_in =
+                Socket::bind_tcp(beside, address.port(), WhenAbsent::Wait).ok().and_then(start);
             self.stand_ins.extend(stand_in.map(|listening| (address, listening)));
         }
 

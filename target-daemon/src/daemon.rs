@@ -16,6 +16,7 @@ use crate::host_devices::HostDevices;
 use crate::identities::Identities;
 use crate::logging::Log;
 use crate::meters::Meters;
+use crate::portals::when_absent;
 use crate::state_dir::StateDir;
 use crate::targets::Targets;
 use crate::{counters, memlock};
@@ -105,7 +106,7 @@ impl Daemon {
         let listeners = self.targets.bind(config)?;
         memlock::check(config)?;
         self.disks.check(config, &identities)?;
-        let nfs = self.nfs.prepare(&config.nfs)?;
+        let nfs = self.nfs.prepare(&config.nfs, when_absent(&config.daemon))?;
 
         let disks = self.disks.prepare(config, &mut identities)?;
         let mut targets =

@@ -1,43 +1,39 @@
-//! The SRP listeners, each served by a task that outlives its device.
+//! The SRP listeners, each served by a task.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Duration;
 
-use millrace_config::Listen;
+use millrace_config::{DaemonConfig, Listen};
 use millrace_srp::target::{Portal, Target};
-use millrace_transport::{Destination, Endpoint, LinkKind, Listener, ib_service_id, ports};
-use parking_lot::Mutex;
+use millrace_transport::{
+    Destination, Endpoint, LinkKind, Listener, WhenAbsent, ib_service_id, ports,
+};
 use tokio::task::JoinHandle;
 
-const REBIND_PERIOD: Duration = Duration::from_secs(1);
 const DEFAULT_PKEY: u16 = 0xffff;
 
 /// Targets, each with the relative port that the listener is to it.
 pub type Offers = Vec<(Arc<Target>, u16)>;
 
 pub struct RunningPortal {
-    shared: Arc<Mutex<Shared>>,
+    portal: Arc<Portal>,
     task: JoinHandle<()>,
-}
-
-struct Shared {
-    /// `None` while the device is away.
-    portal: Option<Arc<Portal>>,
-    offers: Offers,
 }
 
 impl RunningPortal {
     pub fn start(listener: Listener, offers: Offers) -> Self {
-        let shared = Arc::new(Mutex::new(Shared { portal: None, offers }));
-        let portal = shared.lock().open(listener);
-        Self { task: tokio::spawn(serve(portal, shared.clone())), shared }
+        let portal = Portal::new(listener);
+        portal.offer(offers);
+        let served = portal.clone();
+        let task = tokio::spawn(async move {
+            let error = served.serve().await;
+            tracing::error!("stopped listening on {}: {error}", served.endpoint());
+        });
+        Self { portal, task }
     }
 
     pub fn offer(&self, offers: Offers) {
-        let mut shared = self.shared.lock();
-        shared.portal.iter().for_each(|portal| portal.offer(offers.clone()));
-        shared.offers = offers;
+        self.portal.offer(offers);
     }
 
     /// The address is free again when this returns.
@@ -47,29 +43,8 @@ impl RunningPortal {
     }
 }
 
-impl Shared {
-    fn open(&mut self, listener: Listener) -> Arc<Portal> {
-        let portal = Portal::new(listener);
-        portal.offer(self.offers.clone());
-        self.portal.insert(portal).clone()
-    }
-}
-
-async fn serve(mut portal: Arc<Portal>, shared: Arc<Mutex<Shared>>) {
-    let endpoint = portal.endpoint().clone();
-    loop {
-        let error = portal.serve().await;
-        tracing::warn!("stopped listening on {endpoint}: {error}; waiting for it to return");
-        shared.lock().portal = None;
-        drop(portal);
-        portal = loop {
-            tokio::time::sleep(REBIND_PERIOD).await;
-            if let Ok(listener) = Listener::bind(&endpoint) {
-                break shared.lock().open(listener);
-            }
-        };
-        tracing::info!("listening on {endpoint} again");
-    }
+pub fn when_absent(settings: &DaemonConfig) -> WhenAbsent {
+    if settings.wait_for_devices == Some(true) { WhenAbsent::Wait } else { WhenAbsent::Refuse }
 }
 
 pub fn endpoint(listen: &Listen) -> Endpoint {

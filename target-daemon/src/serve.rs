@@ -18,8 +18,8 @@ use crate::daemon::Daemon;
 use crate::logging::{Log, announce};
 use crate::{counters, prometheus, rpc};
 
-/// How soon hosts hear that a remote LUN beneath a bdev has grown.
-const SIZE_CHECK_PERIOD: Duration = Duration::from_secs(2);
+/// How soon hosts hear that a remote LUN beneath a bdev has grown, and can discover a new device.
+const CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
 pub enum ServeError {
@@ -67,7 +67,11 @@ async fn run(file: ConfigFile, log: Log) -> Result<(), ServeError> {
             _ = quit.recv() => break,
             _ = hangup.recv() => drop(daemon.lock().await.reload().await),
             _ = report.recv() => counters::log(&*daemon.lock().await).await,
-            () = tokio::time::sleep(SIZE_CHECK_PERIOD) => daemon.lock().await.disks.follow_sizes(),
+            () = tokio::time::sleep(CHECK_PERIOD) => {
+                let mut daemon = daemon.lock().await;
+                daemon.disks.follow_sizes();
+                daemon.targets.follow_devices();
+            }
         }
     }
     tracing::info!("stopping");

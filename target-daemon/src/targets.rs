@@ -16,7 +16,7 @@ use crate::identities::Identities;
 use crate::logging::announce;
 use crate::meters::Meters;
 use crate::port_groups::PortGroups;
-use crate::portals::{Offers, RunningPortal, destinations, endpoint};
+use crate::portals::{Offers, RunningPortal, destinations, endpoint, when_absent};
 use crate::state_dir::create_socket_dir;
 
 /// How long a change waits for commands that are stuck in a disk. They are still never answered
@@ -61,6 +61,10 @@ impl Targets {
         &self.running
     }
 
+    pub fn follow_devices(&mut self) {
+        self.advertiser.follow_devices();
+    }
+
     pub fn bind(&self, config: &Config) -> Result<NewListeners, Problem> {
         let mut new = HashMap::new();
         for (index, target) in config.srp.iter().enumerate() {
@@ -72,7 +76,7 @@ impl Targets {
                     create_socket_dir(path);
                 }
                 let key = SrpConfig::key(index).field("listen").index(position);
-                let listener = Listener::bind(&endpoint(listen));
+                let listener = Listener::bind_or(&endpoint(listen), when_absent(&config.daemon));
                 new.insert(
                     listen.clone(),
                     listener.map_err(|it| key.problem(&it).because((&it).into()))?,

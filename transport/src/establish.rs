@@ -19,13 +19,23 @@ enum Socket {
     Shm(shm::Listener),
 }
 
+/// What a listener does if no RDMA device has its address yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WhenAbsent {
+    Refuse,
+    Wait,
+}
+
 impl Listener {
     /// The error names the endpoint, the cause and the mend.
     pub fn bind(endpoint: &Endpoint) -> io::Result<Self> {
+        Self::bind_or(endpoint, WhenAbsent::Refuse)
+    }
+
+    pub fn bind_or(endpoint: &Endpoint, when_absent: WhenAbsent) -> io::Result<Self> {
         let socket = match endpoint {
-            Endpoint::Ip(address) => verbs::Listener::on_ip(*address).map(Socket::Verbs),
-            Endpoint::InfiniBand { device, port } => {
-                verbs::Listener::on_infiniband(device, *port).map(Socket::Verbs)
+            Endpoint::Ip(_) | Endpoint::InfiniBand { .. } => {
+                verbs::Listener::bind(endpoint, when_absent).map(Socket::Verbs)
             }
             Endpoint::Shm(path) => shm::Listener::bind(path).map(Socket::Shm),
         };
@@ -39,10 +49,10 @@ impl Listener {
         &self.endpoint
     }
 
-    /// An error is final: the device has gone.
+    /// An error is final. A device that is removed is none: it is waited for.
     pub async fn next(&self) -> io::Result<Incoming> {
         match &self.socket {
-            Socket::Verbs(listener) => listener.next().await,
+            Socket::Verbs(listener) => Ok(listener.next().await),
             Socket::Shm(listener) => listener.next().await,
         }
     }

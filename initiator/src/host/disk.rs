@@ -25,6 +25,7 @@ impl Disk {
         let disk = Self { channel: bdev.open(), plain: BufferCache::plain()? };
         for shift in PAGE_LEN.ilog2()..=MAX_IO_LEN.ilog2() {
             disk.cache().warm(1 << shift, 1).await?;
+            disk.plain.warm(1 << shift, 1).await?;
         }
         Ok(disk)
     }
@@ -35,7 +36,11 @@ impl Disk {
 
     pub async fn buffer(&self, len: usize) -> Result<Buf, Errno> {
         let buf = match len {
-            ..=MAX_BUFFER_LEN => self.cache().take(len).await,
+            ..=MAX_BUFFER_LEN => match self.cache().take(len).await {
+                // The cache's device may just have been removed.
+                Err(_) => self.plain.take(len).await,
+                taken => taken,
+            },
             _ => unblock(move || Region::private(len)).await.map(Arc::new).map(Buf::from_region),
         };
         buf.map_err(|_| Errno::IO)

@@ -10,7 +10,7 @@ use async_io::{Async, Timer};
 use futures_lite::future;
 use millrace_config::NfsListen;
 use millrace_reactor::{Pollers, warn_limited};
-use millrace_transport::{Endpoint, Incoming, Listener};
+use millrace_transport::{Endpoint, Incoming, Listener, WhenAbsent};
 
 use super::{rdma, tcp};
 use crate::fs::Peer;
@@ -32,21 +32,29 @@ pub struct Listening {
 }
 
 impl Socket {
-    pub fn bind(listen: NfsListen) -> io::Result<Self> {
+    pub fn bind(listen: NfsListen, when_absent: WhenAbsent) -> io::Result<Self> {
         match listen {
-            NfsListen::Rdma(address) => Listener::bind(&Endpoint::Ip(address)).map(Self::Rdma),
-            NfsListen::Tcp(address) => Self::bind_tcp(address, address.port()),
+            NfsListen::Rdma(address) => {
+                Listener::bind_or(&Endpoint::Ip(address), when_absent).map(Self::Rdma)
+            }
+            NfsListen::Tcp(address) => Self::bind_tcp(address, address.port(), when_absent),
         }
     }
 
     /// `nfs_port` is what a client that asks for NFS's port is told.
-    pub fn bind_tcp(address: SocketAddr, nfs_port: u16) -> io::Result<Self> {
+    pub fn bind_tcp(
+        address: SocketAddr,
+        nfs_port: u16,
+        when_absent: WhenAbsent,
+    ) -> io::Result<Self> {
         let bind = || {
             use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
             let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
             let socket =
                 rustix::net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
             sockopt::set_socket_reuseaddr(&socket, true)?;
+            // An absent device takes its addresses with it. This option serves IPv6 too.
+            sockopt::set_ip_freebind(&socket, when_absent == WhenAbsent::Wait)?;
             if address.is_ipv6() {
                 // So that `[::]` and `0.0.0.0` can both be listed.
                 sockopt::set_ipv6_v6only(&socket, true)?;
@@ -140,25 +148,9 @@ impl Acceptor {
         }
     }
 
-    async fn accept_rdma(&self, mut listener: Listener) {
-        let endpoint = listener.endpoint().clone();
-        loop {
-            match listener.next().await {
-                Ok(incoming) => self.admit_rdma(incoming).await,
-                Err(error) => {
-                    tracing::warn!(
-                        "NFS: lost rdma://{endpoint}: {error}; waiting for it to return"
-                    );
-                    drop(listener);
-                    listener = loop {
-                        Timer::after(RETRY_PAUSE).await;
-                        if let Ok(again) = Listener::bind(&endpoint) {
-                            break again;
-                        }
-                    };
-                    tracing::info!("NFS: listening on rdma://{endpoint} again");
-                }
-            }
+    async fn accept_rdma(&self, listener: Listener) {
+        while let Ok(incoming) = listener.next().await {
+            self.admit_rdma(incoming).await;
         }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use millrace_transport::mad::{Arrival, Responder, answering_ports};
+use millrace_transport::mad::{Arrival, PortsStamp, Responder, answering_ports};
 use millrace_transport::{Endpoint, ServiceId};
 use parking_lot::Mutex;
 
@@ -26,6 +26,8 @@ pub struct Advertiser {
     listing: Arc<Mutex<Listing>>,
     /// `None` for a port whose failure has been logged.
     responders: HashMap<(String, u8), Option<Responder>>,
+    /// As of when every port was last seen to.
+    ports: PortsStamp,
 }
 
 impl Advertiser {
@@ -34,13 +36,29 @@ impl Advertiser {
     pub fn publish(&mut self, mut listeners: Vec<(Endpoint, Arc<Target>)>) {
         listeners.retain(|(endpoint, _)| !matches!(endpoint, Endpoint::Shm(_)));
         listeners.sort_by_cached_key(|(_, target)| target.settings().name);
-        let ports = if listeners.is_empty() { Vec::new() } else { answering_ports() };
         let mut listing = self.listing.lock();
         *listing = Listing { listeners, change_id: listing.change_id.wrapping_add(1) };
         drop(listing);
-        for port in ports {
+        self.start_responders();
+    }
+
+    /// Starts to answer on the ports that have come since it was last called.
+    pub fn follow_devices(&mut self) {
+        let has_ended = |it: &Responder| !it.is_running();
+        if self.ports != PortsStamp::now() || self.responders.values().flatten().any(has_ended) {
+            self.start_responders();
+        }
+    }
+
+    fn start_responders(&mut self) {
+        self.ports = PortsStamp::now();
+        self.responders.retain(|_, known| known.as_ref().is_none_or(Responder::is_running));
+        if self.listing.lock().listeners.is_empty() {
+            return;
+        }
+        for port in answering_ports() {
             let known = self.responders.get(&port);
-            if known.is_some_and(|it| it.as_ref().is_some_and(Responder::is_running)) {
+            if known.is_some_and(Option::is_some) {
                 continue;
             }
             let listing = self.listing.clone();
@@ -48,7 +66,7 @@ impl Advertiser {
                 let listing = listing.lock();
                 dm::answer(request, &listing.controllers(arrival), listing.change_id)
             });
-            if let (Err(error), None | Some(Some(_))) = (&started, known) {
+            if let (Err(error), None) = (&started, known) {
                 tracing::warn!(
                     "cannot answer MADs on {} port {}: {error}; hosts can log in, but \
                      `millrace discover` will not list this daemon",

@@ -12,7 +12,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-pub use responder::{Arrival, Responder, answering_ports};
+pub use responder::{Arrival, PortsStamp, Responder, answering_ports};
 #[cfg(feature = "fuzzing")]
 pub use subnet::records as path_records;
 pub use subnet::{SubnetPort, walk_subnets};

@@ -1,5 +1,6 @@
 //! Answering one class of datagrams on one port.
 
+use std::os::unix::fs::DirEntryExt;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 use std::{fs, io};
@@ -23,6 +24,17 @@ pub struct Arrival {
 /// The device and number of each port that has MADs.
 pub fn answering_ports() -> Vec<(String, u8)> {
     umad::ports().into_iter().map(|port| (port.device, port.number)).collect()
+}
+
+/// Changes when a port that has MADs comes or goes. Far cheaper than [`answering_ports`].
+#[derive(Default, PartialEq, Eq)]
+pub struct PortsStamp(Vec<u64>);
+
+impl PortsStamp {
+    pub fn now() -> Self {
+        let entries = fs::read_dir("/sys/class/infiniband_mad").into_iter().flatten().flatten();
+        Self(entries.map(|entry| entry.ino()).collect())
+    }
 }
 
 /// Answers on a thread of its own until dropped, or until its device goes.
@@ -61,12 +73,11 @@ fn serve(
             Ok((sender, true, bytes)) => (sender, Mad::from_start(&bytes)),
             Ok(_) => continue,
             Err(error) if error.kind() == io::ErrorKind::TimedOut => continue,
-            // The library reports a signal and a vanished device alike.
-            Err(_) if umad::ports().iter().any(|it| it.device == port.device) => {
+            Err(_) if agent.has_lost_its_device() => return,
+            Err(_) => {
                 std::thread::sleep(Duration::from_millis(10));
                 continue;
             }
-            Err(_) => return,
         };
         let (device, number, index) = (&port.device, port.number, sender.gid_index);
         let gid = (!port.is_infiniband && sender.has_route_header != 0)

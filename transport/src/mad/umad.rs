@@ -1,9 +1,11 @@
 //! The little of libibumad that we use.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_long, c_uint};
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 use std::{io, mem, ptr, slice};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -205,6 +207,13 @@ impl Agent {
             return Err(io::Error::other("this libibumad has an unknown packet header"));
         }
         Ok(agent)
+    }
+
+    pub fn has_lost_its_device(&self) -> bool {
+        // SAFETY: a port is a descriptor, which is open until the agent is dropped.
+        let port = unsafe { BorrowedFd::borrow_raw(self.port) };
+        let mut watched = [PollFd::new(&port, PollFlags::empty())];
+        poll(&mut watched, Some(&Timespec::default())).is_ok_and(|failed| failed > 0)
     }
 
     /// With a `limit`, the kernel retries and then hands the request back.

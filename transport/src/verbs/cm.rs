@@ -4,15 +4,18 @@ use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
+use std::sync::OnceLock;
 use std::{io, mem};
 
 use async_channel::{Receiver, Sender};
+use futures_lite::FutureExt;
 use millrace_reactor::HOUSEKEEPING;
 use parking_lot::Mutex;
 use rdma_sys::rdma_cm_event_type::*;
 use rdma_sys::*;
 
 use super::device::{Device, none_found};
+use super::presence::REMOVED;
 use super::sockaddr::Sockaddr;
 use super::{checked, made};
 use crate::{Gid, Limits, LinkKind, Path, Peer};
@@ -50,6 +53,7 @@ pub(super) enum Event {
 pub(super) struct Id {
     handle: NonNull<rdma_cm_id>,
     events: Receiver<Event>,
+    device: OnceLock<&'static Device>,
 }
 
 // SAFETY: librdmacm is thread-safe.
@@ -123,7 +127,7 @@ unsafe fn translate(event: &rdma_cm_event) -> Option<(*mut rdma_cm_id, Event)> {
             Event::Unreachable { status }
         }
         RDMA_CM_EVENT_DISCONNECTED => Event::Ended("the peer disconnected".into()),
-        RDMA_CM_EVENT_DEVICE_REMOVAL => Event::Ended("the RDMA device was removed".into()),
+        RDMA_CM_EVENT_DEVICE_REMOVAL => Event::Ended(REMOVED.into()),
         RDMA_CM_EVENT_CONNECT_ERROR => {
             // SAFETY: the library returns a static string for any value.
             let name = unsafe { CStr::from_ptr(rdma_event_str(event.event)) };
@@ -156,7 +160,7 @@ impl Id {
     fn own(handle: NonNull<rdma_cm_id>, capacity: usize) -> Self {
         let (mailbox, events) = async_channel::bounded(capacity);
         MAILBOXES.lock().insert(handle.as_ptr() as usize, mailbox);
-        Self { handle, events }
+        Self { handle, events, device: OnceLock::new() }
     }
 
     pub fn as_ptr(&self) -> *mut rdma_cm_id {
@@ -164,7 +168,14 @@ impl Id {
     }
 
     pub async fn next_event(&self) -> Event {
-        self.events.recv().await.expect("the sender lives as long as the identifier")
+        let event =
+            async { self.events.recv().await.expect("the sender lives as long as the identifier") };
+        let Some(device) = self.device.get() else { return event.await };
+        let removal = async {
+            device.presence.ended().await;
+            Event::Ended(REMOVED.into())
+        };
+        event.or(removal).await
     }
 
     /// Runs `act` while the library is not reading an event, for any identifier.
@@ -180,10 +191,20 @@ impl Id {
         checked(unsafe { rdma_set_option(self.as_ptr(), LEVEL_ID, name, place, size_of::<T>()) })
     }
 
-    /// Only after a request or a resolved route.
-    pub fn device(&self) -> io::Result<&'static Device> {
+    /// Only after a request, a bind or a resolved address.
+    fn context(&self) -> *mut ibv_context {
         // SAFETY: the identifier is alive, and the library no longer changes this field.
-        Device::of(unsafe { (*self.as_ptr()).verbs })
+        unsafe { (*self.as_ptr()).verbs }
+    }
+
+    pub fn has_device(&self) -> bool {
+        !self.context().is_null()
+    }
+
+    /// Only after a request, a bind or a resolved address. From now on, the device's removal ends
+    /// the identifier.
+    pub fn device(&self) -> io::Result<&'static Device> {
+        Device::of(self.context()).inspect(|device| _ = self.device.set(device))
     }
 
     /// Only after a request or a resolved route.

@@ -13,6 +13,7 @@ use millrace_reactor::{HOUSEKEEPING, Idling, Semaphore, Source, oneshot, ring, s
 use rdma_sys::*;
 
 use super::device::Device;
+use super::presence::Lease;
 use super::{context, made};
 use crate::census::{self, Counted};
 use crate::connection::Switchboard;
@@ -33,6 +34,8 @@ thread_local! {
 pub(super) struct RawQueue {
     queue: NonNull<ibv_cq>,
     channel: Channel,
+    /// After the channel, which must be destroyed first.
+    _lease: Arc<Lease>,
     _counted: Counted,
 }
 
@@ -45,6 +48,7 @@ unsafe impl Sync for RawQueue {}
 
 impl RawQueue {
     pub fn new(device: &'static Device, entries: usize, core: usize) -> io::Result<Self> {
+        let _lease = device.presence.lease()?;
         let number = |value: usize| i32::try_from(value).map_err(io::Error::other);
         let (entries, vector) = (number(entries)?, number(core % device.completion_vectors)?);
         // SAFETY: the context is open.
@@ -55,7 +59,7 @@ impl RawQueue {
         let queue =
             unsafe { ibv_create_cq(device.context(), entries, ptr::null_mut(), events, vector) };
         let queue = made(queue).map_err(context("make a completion queue"))?;
-        Ok(Self { queue, channel, _counted: Counted::new(&census::COMPLETION_QUEUES) })
+        Ok(Self { queue, channel, _lease, _counted: Counted::new(&census::COMPLETION_QUEUES) })
     }
 
     pub fn as_ptr(&self) -> *mut ibv_cq {
@@ -192,8 +196,8 @@ impl Source for CompletionQueue {
     }
 
     fn arm(&self) {
-        // SAFETY: the queue is alive. A failure means that the device is gone, which RDMA-CM
-        // reports too.
+        // SAFETY: the queue is alive. A failure means that the device is gone, which ends its
+        // connections anyway.
         unsafe { ibv_req_notify_cq(self.raw.as_ptr(), 0) };
     }
 

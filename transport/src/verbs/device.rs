@@ -1,6 +1,7 @@
 //! RDMA devices: their facts, read once, and their asynchronous events.
 
 use std::ffi::CStr;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 use std::{fs, io, mem};
@@ -11,15 +12,18 @@ use rdma_sys::ibv_event_type as Async;
 use rdma_sys::*;
 
 use super::domain::ProtectionDomain;
+use super::presence::Presence;
 use super::{checked, cm, context, made};
 use crate::mkey_cache::Domain;
 use crate::{DeviceFacts, Gid, LinkKind, LocalPort};
 
 const LINK_LAYER_ETHERNET: u8 = 2;
+const REMOVAL_CHECK_PERIOD_MS: i32 = 500;
 
 static DEVICES: Mutex<Vec<&'static Device>> = Mutex::new(Vec::new());
 
-/// A device stays open for as long as the process lives.
+/// Its context is never closed, so whatever was made in it may outlive a removal. A device that
+/// comes back is another.
 pub(super) struct Device {
     context: NonNull<ibv_context>,
     pub name: String,
@@ -27,6 +31,7 @@ pub(super) struct Device {
     pub ports: Vec<LocalPort>,
     pub idling: Idling,
     pub completion_vectors: usize,
+    pub presence: Presence,
     shared_domain: Mutex<Weak<ProtectionDomain>>,
 }
 
@@ -71,29 +76,34 @@ impl Device {
         // SAFETY: the list holds `len` contexts.
         let contexts = unsafe { std::slice::from_raw_parts(list.as_ptr(), count(len)) };
         let mut known = DEVICES.lock();
+        let is_new = |context| !known.iter().any(|device| device.context() == context);
+        let new: Vec<_> = contexts.iter().copied().filter(|&context| is_new(context)).collect();
         let before = known.len();
-        let found = contexts.iter().map(|&context| {
-            if let Some(device) = known.iter().find(|device| device.context() == context) {
-                return Ok(*device);
-            }
+        let opened = new.into_iter().try_for_each(|context| {
             let device = &*Box::leak(Box::new(Self::open(made(context)?)?));
             known.push(device);
             std::thread::Builder::new().name("rdma-events".into()).spawn(|| device.watch())?;
-            Ok(device)
+            io::Result::Ok(())
         });
-        let found = found.collect();
+        let is_there = |device: &&Self| {
+            contexts.contains(&device.context()) && device.presence.lease().is_ok()
+        };
+        let found = known.iter().copied().filter(is_there).collect();
         // A list that brought new devices is kept, since it is what holds their contexts open.
         if known.len() == before {
             // SAFETY: the list came from `rdma_get_devices` and is not used again.
             unsafe { rdma_free_devices(list.as_ptr()) };
         }
-        found
+        opened.map(|()| found)
     }
 
     pub fn of(context: *mut ibv_context) -> io::Result<&'static Self> {
         let is_it = |device: &&Self| device.context() == context;
         let known = DEVICES.lock().iter().copied().find(is_it);
-        known.map_or_else(|| Self::all()?.into_iter().find(is_it).ok_or_else(none_found), Ok)
+        match known {
+            Some(device) => device.presence.lease().map(|_| device),
+            None => Self::all()?.into_iter().find(is_it).ok_or_else(none_found),
+        }
     }
 
     pub fn named(name: &str) -> io::Result<&'static Self> {
@@ -123,8 +133,14 @@ impl Device {
         let is_soft = fs::exists(format!("{sysfs}/parent")).unwrap_or(false)
             || fs::canonicalize(&sysfs).is_ok_and(|path| path.starts_with("/sys/devices/virtual"));
         let numa_node = fs::read_to_string(format!("{sysfs}/device/numa_node")).ok();
+        // SAFETY: the path ends in a zero, and the caller keeps the context open for ever.
+        let presence = unsafe {
+            let entry = CStr::from_ptr(hardware.dev_path.as_ptr()).to_string_lossy();
+            Presence::new(entry.into_owned().into(), open.cmd_fd, open.async_fd)?
+        };
         let mut device = Self {
             context: handle,
+            presence,
             facts: DeviceFacts {
                 max_work_requests: count(attributes.max_qp_wr),
                 max_completions: count(attributes.max_cqe),
@@ -209,13 +225,28 @@ impl Device {
     }
 
     fn watch(&self) {
+        self.take_events();
+        tracing::warn!("{} was removed; its connections will close", self.name);
+        self.presence.end();
+    }
+
+    /// Returns when the device is removed.
+    fn take_events(&self) {
+        // SAFETY: the descriptor stays open until the presence has ended.
+        let events = unsafe { BorrowedFd::borrow_raw(self.context.as_ref().async_fd) };
+        let _ = rustix::io::ioctl_fionbio(events, true);
         let mut event = mem::MaybeUninit::<ibv_async_event>::zeroed();
-        loop {
+        while !self.presence.is_withdrawn() {
+            let mut watched =
+                libc::pollfd { fd: events.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+            // SAFETY: there is one entry.
+            unsafe { libc::poll(&raw mut watched, 1, REMOVAL_CHECK_PERIOD_MS) };
             // SAFETY: the context is open, and `event` is a valid place.
             match checked(unsafe { ibv_get_async_event(self.context(), event.as_mut_ptr()) }) {
                 Ok(()) => {}
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-                Err(_) => return,
+                // The driver has cut us off.
+                Err(error) if error.raw_os_error() == Some(libc::EIO) => return,
+                Err(_) => continue,
             }
             // SAFETY: the event is filled in, and what it names cannot be destroyed until it is
             // acknowledged.

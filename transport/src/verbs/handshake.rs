@@ -1,4 +1,4 @@
-//! Listening and connecting through RDMA-CM, by IP address or natively on InfiniBand.
+//! Accepting and connecting through RDMA-CM, by IP address or natively on InfiniBand.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -6,18 +6,16 @@ use std::{io, ptr};
 
 use futures_lite::FutureExt;
 use futures_lite::future::BoxedLocal;
-use millrace_reactor::{HOUSEKEEPING, warn_limited};
+use millrace_reactor::HOUSEKEEPING;
 use rdma_sys::rdma_port_space::{RDMA_PS_IB, RDMA_PS_TCP};
 use rdma_sys::*;
 
 use super::checked;
-use super::cm::{BACKLOG, Event, Id};
-use super::device::Device;
+use super::cm::{Event, Id};
 use super::sockaddr::Sockaddr;
 use crate::fabric::{Handshake, Queues};
-use crate::{DialError, Endpoint, Gid, Incoming, Limits, LinkKind, Route, ib_service_id};
+use crate::{DialError, Gid, Limits, Route};
 
-const OPTION_ONLY_THIS_FAMILY: i32 = 2;
 const OPTION_ACK_TIMEOUT: i32 = 3;
 /// 4.096 µs × 2^14 is 67 ms: with the retries, a dead path is noticed in about half a second.
 const ACK_TIMEOUT: u8 = 14;
@@ -26,80 +24,9 @@ const RETRIES: u8 = 6;
 /// Seven means without end; a stalled peer is dropped by the connection's own limit.
 const RECEIVER_NOT_READY_RETRIES: u8 = 7;
 const RESOLVE_TIMEOUT_MS: i32 = 2000;
-const DEFAULT_PKEY: u16 = 0xffff;
 /// Reasons in an InfiniBand CM reject.
 const REJECT_INVALID_SERVICE_ID: i32 = 8;
 const REJECT_BY_CONSUMER: i32 = 28;
-
-/// `None` only while being dropped.
-pub(crate) struct Listener(Option<Id>);
-
-impl Listener {
-    pub fn on_ip(address: SocketAddr) -> io::Result<Self> {
-        let id = Id::new(RDMA_PS_TCP)?;
-        if address.is_ipv6() {
-            id.set_option(OPTION_ONLY_THIS_FAMILY, 1)?;
-        }
-        Self::listen(id, Sockaddr::ip(address))
-    }
-
-    pub fn on_infiniband(device: &str, port: u8) -> io::Result<Self> {
-        let device = Device::named(device)?;
-        if device.port(port)?.link != LinkKind::InfiniBand {
-            let why = "the port is not InfiniBand; listen on its IP address and a port instead";
-            return Err(io::Error::new(io::ErrorKind::Unsupported, why));
-        }
-        let gid = device.gid(port, 0).ok_or_else(|| io::Error::other("the port has no GID"))?;
-        let service_id = ib_service_id(Endpoint::IB_PORT_NUMBER);
-        Self::listen(Id::new(RDMA_PS_IB)?, Sockaddr::infiniband(gid, DEFAULT_PKEY, service_id))
-    }
-
-    fn listen(id: Id, mut address: Sockaddr) -> io::Result<Self> {
-        // SAFETY: the identifier is alive, and the address is as long as its family needs.
-        checked(unsafe { rdma_bind_addr(id.as_ptr(), address.as_ptr()) })
-            // SAFETY: the identifier is alive.
-            .and_then(|()| checked(unsafe { rdma_listen(id.as_ptr(), BACKLOG.into()) }))
-            .map_err(|error| {
-                let why = match error.raw_os_error() {
-                    Some(libc::ENODEV | libc::EADDRNOTAVAIL | libc::ENOENT) => {
-                        "no RDMA device has this address; compare `rdma link` with `ip address`"
-                    }
-                    Some(libc::EADDRINUSE) => {
-                        "the port is in use; `rdma resource show cm_id` says by whom"
-                    }
-                    _ => return error,
-                };
-                io::Error::new(error.kind(), why)
-            })?;
-        Ok(Self(Some(id)))
-    }
-
-    pub async fn next(&self) -> io::Result<Incoming> {
-        let listening = self.0.as_ref().expect("present until dropped");
-        loop {
-            match listening.next_event().await {
-                Event::Request { id, private_data, peer_serves } => {
-                    let limits =
-                        |device: &Device, link| Limits::listening(&device.facts, link, peer_serves);
-                    match id.path(limits) {
-                        Ok(path) => {
-                            return Ok(Incoming { path, private_data, handshake: Arc::new(id) });
-                        }
-                        Err(error) => warn_limited!("refused a connection: {error}"),
-                    }
-                }
-                Event::Ended(why) => return Err(io::Error::other(why)),
-                _ => {}
-            }
-        }
-    }
-}
-
-impl Drop for Listener {
-    fn drop(&mut self) {
-        self.0.take().into_iter().for_each(Id::destroy_now);
-    }
-}
 
 pub(crate) async fn route_to_ip(to: SocketAddr, from: Option<IpAddr>) -> Result<Route, DialError> {
     let from = from.map(|from| Sockaddr::ip(SocketAddr::new(from, 0)));
@@ -127,8 +54,11 @@ async fn resolve(
     let id = HOUSEKEEPING.run(start).await?;
     resolved(&id).await?;
     let job = id.clone();
-    // SAFETY: the identifier is alive.
-    let find = move || checked(unsafe { rdma_resolve_route(job.as_ptr(), RESOLVE_TIMEOUT_MS) });
+    let find = move || {
+        job.device()?;
+        // SAFETY: the identifier is alive.
+        checked(unsafe { rdma_resolve_route(job.as_ptr(), RESOLVE_TIMEOUT_MS) })
+    };
     HOUSEKEEPING.run(find).await?;
     resolved(&id).await?;
     let job = id.clone();

@@ -6,6 +6,8 @@ mod datagram;
 mod device;
 mod domain;
 mod handshake;
+mod listener;
+mod presence;
 mod queue_pair;
 mod sockaddr;
 
@@ -14,7 +16,8 @@ use std::ptr::NonNull;
 
 pub(crate) use datagram::DatagramPair;
 pub use device::{PortInfo, ports};
-pub(crate) use handshake::{Listener, route_to_gid, route_to_ip};
+pub(crate) use handshake::{route_to_gid, route_to_ip};
+pub(crate) use listener::Listener;
 
 /// For calls that return null and set `errno`.
 fn made<T>(pointer: *mut T) -> io::Result<NonNull<T>> {

@@ -86,7 +86,11 @@ impl RawPair {
             unsafe { (*self.id.as_ptr()).qp = ptr::null_mut() };
         });
         // SAFETY: the queue pair is ours, and nothing points to it any more.
-        checked(unsafe { ibv_destroy_qp(handle.as_ptr()) })
+        match unsafe { ibv_destroy_qp(handle.as_ptr()) } {
+            // The driver destroyed it when its device was removed.
+            libc::EIO => Ok(()),
+            code => checked(code),
+        }
     }
 }
 
