@@ -2,7 +2,7 @@
 
 use millrace_bdev::Bdev;
 use millrace_initiator::RemoteDisk;
-use millrace_lab::load::{INITIATOR_ID, Load, connect, try_connect};
+use millrace_lab::load::{INITIATOR_ID, Load, connect, survive_cuts, try_connect};
 use millrace_lab::{
     ADDRESS, ADDRESS_V6, Cable, Daemon, Lab, Lio, LioStore, in_guest, sh, sh_fails, wait_until,
 };
@@ -166,36 +166,21 @@ fn steps_down_and_does_without_windows_on_iwarp() {
     });
 }
 
-fn survive_a_cut(cable: &Cable, urls: &[String]) {
-    let disk = connect(urls);
-    // Writes this small need no RDMA READ. With larger ones over veth, Soft-RoCE itself warns.
-    let load = Load::start(&disk, 4096, 8);
-    let packets =
-        || sh("cat /sys/class/net/host/statistics/tx_bytes").trim().parse::<u64>().unwrap();
-    let until_cable_is_used = || {
-        let before = packets();
-        wait_until("data on the first path", || packets() > before + (1 << 20));
-    };
-    until_cable_is_used();
-    cable.cut();
-    wait_until("the path to go down", || !disk.paths()[0].is_up);
-    load.wait_for_io(200);
-    cable.mend();
-    until_cable_is_used();
-    load.finish();
-    disk.close();
-}
-
 #[test]
 fn fails_over_and_back_when_a_path_is_cut() {
     in_guest(|| {
         let cable = Cable::lay();
         let (far, near) = (Cable::TARGET_ADDRESS, Cable::HOST_ADDRESS);
         let mut daemon = Daemon::start(target("a", GUID, "file", &["0.0.0.0:5555"], ""));
-        survive_a_cut(&cable, &[format!("srp://{far}/0?src={near}"), format!("srp://{ADDRESS}/0")]);
+        survive_cuts(
+            &cable,
+            4096,
+            1,
+            &[format!("srp://{far}/0?src={near}"), format!("srp://{ADDRESS}/0")],
+        );
         daemon.stop();
 
         start_lio().on_device(Cable::TARGET_DEVICE).allow(INITIATOR_ID);
-        survive_a_cut(&cable, &[format!("{}&src={near}", lio_url(far)), lio_url(ADDRESS)]);
+        survive_cuts(&cable, 4096, 1, &[format!("{}&src={near}", lio_url(far)), lio_url(ADDRESS)]);
     });
 }

@@ -2,6 +2,7 @@
 
 mod attach;
 mod cluster;
+mod faults;
 mod initiator;
 mod lab;
 mod nfs;

@@ -5,4 +5,5 @@ mod load;
 mod nfs;
 mod operations;
 mod rpc;
+mod scale;
 mod start;

@@ -10,8 +10,10 @@ pub struct Cable(());
 impl Cable {
     pub const HOST_ADDRESS: &str = "198.51.100.2";
     pub const TARGET_ADDRESS: &str = "198.51.100.1";
+    pub const HOST_DEVICE: &str = "rxe_host";
     pub const TARGET_DEVICE: &str = "rxe_target";
 
+    /// One CPU takes in all packets, since two would reorder them, as a real link does not.
     pub fn lay() -> Self {
         require_guest();
         sh(format!(
@@ -23,6 +25,7 @@ impl Cable {
               echo 1 >/proc/sys/net/ipv4/conf/$end/accept_local
               tc qdisc add dev $end root netem limit 100000
               ip link set $end up
+              echo 1 | tee /sys/class/net/$end/queues/rx-*/rps_cpus
               rdma link add rxe_$end type rxe netdev $end
             done",
             Self::HOST_ADDRESS,
@@ -34,15 +37,16 @@ impl Cable {
     /// Drops every packet, with no notice to either end. Putting a queue in only now would fail a
     /// send, and so give notice.
     pub fn cut(&self) {
-        lose("100%");
+        self.impair("loss 100%");
     }
 
     pub fn mend(&self) {
-        lose("0%");
+        self.impair("loss 0%");
     }
-}
 
-fn lose(share: &str) {
-    let change = |end| format!("qdisc change dev {end} root netem limit 100000 loss {share}");
-    sh(format!("printf '%s\\n' '{}' '{}' | tc -batch -", change("host"), change("target")));
+    /// In both directions, with netem's words: `delay 1ms loss 2%`.
+    pub fn impair(&self, how: &str) {
+        let change = |end| format!("qdisc change dev {end} root netem limit 100000 {how}");
+        sh(format!("printf '%s\\n' '{}' '{}' | tc -batch -", change("host"), change("target")));
+    }
 }

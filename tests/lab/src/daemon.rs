@@ -61,9 +61,15 @@ impl Daemon {
     /// Starts it again after `stop` or `kill`, with the same files and a new log.
     #[track_caller]
     pub fn restart(&mut self) {
+        self.relaunch();
+        self.wait_until_ready();
+    }
+
+    /// The same, without waiting for it.
+    #[track_caller]
+    pub fn relaunch(&mut self) {
         assert!(!self.is_running(), "stop or kill the daemon first");
         self.process = serve(self.wrapper, self.dir());
-        self.wait_until_ready();
     }
 
     #[track_caller]

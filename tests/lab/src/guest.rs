@@ -1,5 +1,6 @@
 //! Moves the body of a test or benchmark into the guest, by running the same executable there.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, thread};
@@ -13,6 +14,10 @@ pub const ADDRESS_V6: &str = "2001:db8::1";
 
 /// Left by the guest's copy, so that a body that never ran cannot pass.
 const FINISHED: &str = "finished";
+/// Left by a guest that is about to lose its power, and wants to be booted again.
+pub(crate) const POWER_CUT: &str = "power-cut";
+/// A line written here ends the guest.
+const FAILURE_PIPE: &str = "/run/failure";
 
 /// Runs the rest of the calling `#[test]` in a fresh guest with the default settings.
 pub fn in_guest(body: impl FnOnce()) {
@@ -75,7 +80,11 @@ impl Lab {
     pub(crate) fn enter(self, name: &str, arguments: Vec<String>, body: impl FnOnce()) {
         if let Ok(wanted) = env::var("LAB_BODY") {
             if wanted == name {
-                body();
+                if let Err(panic) = catch_unwind(AssertUnwindSafe(body)) {
+                    // Threads that are stuck in the kernel would keep this process from ending.
+                    fs::write(FAILURE_PIPE, "\n").expect("report the failure");
+                    resume_unwind(panic);
+                }
                 fs::write(out_dir().join(FINISHED), "").expect("write to LAB_OUT");
             }
             return;
@@ -83,10 +92,9 @@ impl Lab {
         let millrace = millrace_path();
         let binaries = millrace.parent().expect("a file has a folder");
         let out = binaries.with_file_name("lab").join(name.replace("::", "."));
-        let _ = fs::remove_dir_all(&out);
         let path = format!("{}:{}", binaries.display(), env::var("PATH").unwrap_or_default());
-        let status = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("vm"))
-            .arg("env")
+        let mut boot = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("vm"));
+        boot.arg("env")
             .arg(format!("LAB_BODY={name}"))
             .arg(format!("MILLRACE_BIN={}", millrace.display()))
             .args(env::vars().filter(is_passed_on).map(|(name, value)| format!("{name}={value}")))
@@ -94,9 +102,14 @@ impl Lab {
             .args(arguments)
             .env("PATH", path)
             .env("LAB_OUT", &out)
-            .envs(self.settings)
-            .status()
-            .expect("start the lab");
+            .envs(self.settings);
+        let status = loop {
+            let _ = fs::remove_dir_all(&out);
+            let status = boot.status().expect("start the lab");
+            if !out.join(POWER_CUT).exists() {
+                break status;
+            }
+        };
         assert!(status.success(), "failed in the guest ({status}); logs: {}", out.display());
         assert!(out.join(FINISHED).exists(), "the guest never ran {name}");
     }

@@ -5,13 +5,16 @@
 
 pub mod bench;
 mod cable;
+pub mod crowd;
 mod daemon;
+pub mod faults;
 mod fio;
 mod guest;
 mod lio;
 pub mod load;
 mod manage;
 pub mod nfs;
+mod nuisance;
 mod process;
 pub mod rig;
 mod shell;
@@ -23,6 +26,7 @@ pub use daemon::{Counters, Daemon, millrace_path};
 pub use fio::{Fio, FioJob, RunningFio, fio_engine};
 pub use guest::{ADDRESS, ADDRESS_V6, Lab, in_guest, node_guid, out_dir, rdma_device};
 pub use lio::{Lio, LioStore};
+pub use nuisance::Nuisance;
 pub use process::Process;
 pub use rustix::process::Signal;
 pub use shell::{Outcome, read, sh, sh_fails, try_sh, wait_for, wait_until, write};

@@ -9,7 +9,7 @@ use millrace_initiator::load::{self, Progress, Report, Workload};
 use millrace_initiator::{ConnectError, ConnectSettings, LunUrl, RemoteDisk};
 use millrace_reactor::{PollerSettings, Pollers};
 
-use crate::wait_until;
+use crate::{Cable, read, wait_until};
 
 /// An initiator ID for tests to give a target an ACL for.
 pub const INITIATOR_ID: &str = "00000000000000a10000000000000001";
@@ -71,4 +71,25 @@ impl Load {
         assert!(report.errors == 0 && report.verified_bytes > 0, "{report:?}");
         report
     }
+}
+
+/// Cuts and mends `cable`, over which the first of `urls` leads, under a verified load.
+pub fn survive_cuts(cable: &Cable, block_len: u64, cuts: u32, urls: &[String]) {
+    let disk = connect(urls);
+    let load = Load::start(&disk, block_len, 8);
+    let sent = || read("/sys/class/net/host/statistics/tx_bytes").parse::<u64>().expect("a count");
+    let until_cable_is_used = || {
+        let before = sent();
+        wait_until("data on the first path", || sent() > before + (1 << 20));
+    };
+    until_cable_is_used();
+    for _ in 0..cuts {
+        cable.cut();
+        wait_until("the path to go down", || !disk.paths()[0].is_up);
+        load.wait_for_io(50);
+        cable.mend();
+        until_cable_is_used();
+    }
+    load.finish();
+    disk.close();
 }

@@ -1,0 +1,167 @@
+//! Many hosts on one LUN, on any fabric.
+
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use futures_lite::future::block_on;
+use millrace_initiator::load::{self, Progress, Report, Workload};
+use millrace_initiator::{ConnectError, RemoteDisk};
+use millrace_reactor::{PollerSettings, Pollers};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::faults::GUID;
+use crate::load::try_connect;
+use crate::{Daemon, read, wait_until};
+
+/// The part of the disk that each host writes.
+const BYTES_EACH: u64 = 256 << 10;
+/// What a daemon needs beside its pinned memory and its disk: code, stacks and heap.
+const UNPINNED_ALLOWANCE_MIB: u64 = 48;
+const DISK_MIB: u64 = 64;
+
+/// A daemon with one poller and a RAM disk.
+pub fn serve(listen: &str, pinned_mib: u64) -> Daemon {
+    Daemon::start(format!(
+        "[daemon]
+        pinned_memory = '{pinned_mib}MiB'
+        [[bdev]]
+        name = 'disk'
+        kind = 'ram'
+        size = '{DISK_MIB}MiB'
+        [[srp]]
+        name = 'store'
+        guid = '{GUID}'
+        listen = ['{listen}']
+        luns = {{ 0 = 'disk' }}
+        allow = ['any']"
+    ))
+}
+
+/// Checks the daemon's count of pinned memory, and the kernel's count of all that it has.
+#[track_caller]
+pub fn check_memory(daemon: &mut Daemon, pinned_mib: u64) {
+    // Over shared memory it also maps its hosts' pools and rings, which are theirs.
+    let maps = read(format!("/proc/{}/smaps", daemon.pid()));
+    let size =
+        |line: &str, key| line.strip_prefix(key)?.split_whitespace().next()?.parse::<u64>().ok();
+    let private_kib: u64 = maps
+        .lines()
+        .filter_map(|line| size(line, "Private_Dirty:").or(size(line, "Private_Hugetlb:")))
+        .sum();
+    let pinned = daemon.counters().get("pinned_bytes") >> 20;
+    let own = (private_kib >> 10).saturating_sub(DISK_MIB);
+    println!("of {pinned_mib} MiB, {pinned} are pinned; beside its disk the daemon has {own} MiB");
+    assert!(pinned <= pinned_mib && own <= pinned_mib + UNPINNED_ALLOWANCE_MIB);
+}
+
+/// Our initiator many times over, each with an ID of its own and two channels.
+pub struct Crowd {
+    url: String,
+    disks: Vec<Arc<RemoteDisk>>,
+    pollers: Pollers,
+}
+
+/// A load from each host of a crowd.
+pub struct Loads(Vec<(Arc<Progress>, JoinHandle<Report>)>);
+
+impl Crowd {
+    /// `url` has options already.
+    pub fn new(url: &str) -> Self {
+        let most = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).expect("a limit");
+        let last = thread::available_parallelism().map_or(0, |cores| cores.get().min(2) - 1);
+        let settings = PollerSettings { cores: vec![last], pinned_bytes: 4 << 30 };
+        let pollers = Pollers::start(&settings).expect("a poller");
+        Self { url: url.into(), disks: Vec::new(), pollers }
+    }
+
+    pub fn try_add(&mut self) -> Result<(), ConnectError> {
+        let disk = try_connect(&[format!("{}&initiator_id={:032x}", self.url, self.hosts() + 1)])?;
+        self.disks.push(disk);
+        Ok(())
+    }
+
+    #[track_caller]
+    pub fn add(&mut self, hosts: usize) {
+        (0..hosts).for_each(|_| self.try_add().unwrap_or_else(|error| panic!("{error}")));
+    }
+
+    pub fn keep_only(&mut self, hosts: usize) {
+        self.disks.drain(hosts..).for_each(|disk| disk.close());
+    }
+
+    pub fn hosts(&self) -> usize {
+        self.disks.len()
+    }
+
+    /// Reads and writes, which each host verifies.
+    pub fn verify(&self) -> Loads {
+        self.load("randrw", 16 << 10, true)
+    }
+
+    /// Reads, which cost the target more than its hosts.
+    pub fn read(&self) -> Loads {
+        self.load("randread", 64 << 10, false)
+    }
+
+    fn load(&self, pattern: &str, block_len: u64, verify: bool) -> Loads {
+        let start = |(index, disk): (u64, &Arc<RemoteDisk>)| {
+            let workload = Workload {
+                pattern: pattern.parse().expect("a pattern"),
+                block_len,
+                depth: 4,
+                offset: index * BYTES_EACH,
+                size: Some(BYTES_EACH),
+                runtime: Duration::from_secs(600),
+                verify,
+                ..Workload::default()
+            };
+            let progress = Arc::new(Progress::default());
+            let (disk, pollers, shared) = (disk.clone(), self.pollers.clone(), progress.clone());
+            let run = move || block_on(load::run(disk, &pollers, &workload, &shared));
+            (progress, thread::spawn(|| run().expect("a load")))
+        };
+        Loads((0..).zip(&self.disks).map(start).collect())
+    }
+
+    /// Fails if a host has had to log in twice.
+    #[track_caller]
+    pub fn leave(mut self) {
+        assert!(self.disks.iter().all(|disk| disk.paths()[0].logins == 1), "a host was dropped");
+        self.keep_only(0);
+        self.pollers.stop();
+    }
+}
+
+impl Loads {
+    fn counts(&self) -> Vec<u64> {
+        self.0.iter().map(|(progress, _)| progress.ios()).collect()
+    }
+
+    /// Waits until every host has completed `count` more requests.
+    #[track_caller]
+    pub fn wait_for_io(&self, count: u64) {
+        let before = self.counts();
+        wait_until("I/O from every host", || {
+            assert!(!self.0.iter().any(|(_, thread)| thread.is_finished()), "a load has ended");
+            self.counts().iter().zip(&before).all(|(now, before)| *now >= before + count)
+        });
+    }
+
+    /// What each host completes in `time`.
+    pub fn shares(&self, time: Duration) -> Vec<u64> {
+        let before = self.counts();
+        thread::sleep(time);
+        self.counts().iter().zip(before).map(|(now, before)| now - before).collect()
+    }
+
+    #[track_caller]
+    pub fn finish(self) {
+        self.0.iter().for_each(|(progress, _)| progress.stop());
+        for (_, thread) in self.0 {
+            let report = thread.join().expect("a load's thread");
+            assert!(report.errors == 0, "{report:?}");
+        }
+    }
+}
