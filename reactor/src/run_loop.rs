@@ -34,6 +34,9 @@ const SPIN_STRETCH: Duration = Duration::from_micros(20);
 const CROWD: usize = 8;
 const CROWD_MEMORY: Duration = Duration::from_millis(10);
 
+/// More than it takes to empty a full completion queue, for a poller that is never idle.
+const BACKLOG_TURNS: usize = 1024;
+
 /// Something that is polled on every turn, such as a completion queue.
 pub trait Source {
     /// Takes in what has arrived; true if anything had.
@@ -56,6 +59,16 @@ pub trait Source {
 pub fn watch(source: &Rc<impl Source + 'static>) {
     let source = Rc::downgrade(source);
     core::with(|core| core.run_loop.sources.borrow_mut().push(source));
+}
+
+/// Waits until the tasks have seen all that had arrived at this poller's sources.
+pub async fn catch_up() {
+    for _ in 0..BACKLOG_TURNS {
+        crate::yield_now().await;
+        if !core::with(|core| core.run_loop.had_arrivals.get()) {
+            return;
+        }
+    }
 }
 
 /// One poller's totals.
@@ -90,6 +103,8 @@ pub(crate) struct LoopState {
     idle: Cell<Duration>,
     sleeps: Cell<u64>,
     crowded_until: Cell<Instant>,
+    /// In this turn.
+    had_arrivals: Cell<bool>,
 }
 
 impl LoopState {
@@ -135,6 +150,7 @@ impl Reactor {
                 idle: Cell::default(),
                 sleeps: Cell::default(),
                 crowded_until: Cell::new(Instant::now()),
+                had_arrivals: Cell::default(),
             },
         });
         // SAFETY: the core is on the heap, and `drop` uninstalls it before it goes.
@@ -176,6 +192,7 @@ impl Reactor {
         core.timers.advance();
         core.inbox.drain(|task| core.tasks.schedule(task));
         core.run_loop.each_source(|source| worked |= source.poll());
+        core.run_loop.had_arrivals.set(worked);
         worked |= core.ring.reap();
         let polled = core.tasks.run(core.inbox.id);
         if polled >= CROWD {
@@ -246,6 +263,8 @@ impl Reactor {
 
 impl Drop for Reactor {
     fn drop(&mut self) {
+        self.0.tasks.clear();
+        crate::lasting::finish(|| self.step());
         self.0.tasks.clear();
         self.0.ring.cancel_all();
         self.0.caches.clear();

@@ -6,7 +6,7 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use millrace_bdev::Channel;
-use millrace_reactor::{WaitList, spawn};
+use millrace_reactor::{WaitList, catch_up, spawn};
 use slab::Slab;
 
 use crate::quiesce::{Letter, Mailbox, Order, Span};
@@ -175,6 +175,9 @@ impl Station {
                 (self.attached(|it| hosts.contains(&it.nexus.path())), Fate::Aborted)
             }
             Order::FenceOthers(host) => {
+                // A unit attention stops only the first of the commands that are still queued,
+                // and a host that fails over takes them all for ended.
+                catch_up().await;
                 (self.attached(|it| it.nexus.login() != *host), Fate::Aborted)
             }
             Order::Unmap(host, lun) => {

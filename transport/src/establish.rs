@@ -6,7 +6,7 @@ use std::sync::Arc;
 use millrace_reactor::HOUSEKEEPING;
 
 use crate::fabric::Handshake;
-use crate::{Connection, Destination, Endpoint, Path, QueueShape, shm, verbs};
+use crate::{Connection, Destination, Endpoint, LinkKind, Path, QueueShape, shm, verbs};
 
 /// Accepts connections until dropped. Works on any executor.
 pub struct Listener {
@@ -79,6 +79,9 @@ impl Incoming {
 
     /// `connection` is the one from [`Self::prepare`].
     pub async fn accept(self, connection: &Connection, private_data: &[u8]) -> io::Result<()> {
+        if self.path.port.link == LinkKind::Iwarp {
+            connection.let_peer_send_first();
+        }
         let (handshake, limits, reply) = (self.handshake, self.path.limits, private_data.to_vec());
         HOUSEKEEPING.run(move || handshake.accept(&limits, &reply)).await?;
         connection.establish();

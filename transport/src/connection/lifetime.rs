@@ -9,7 +9,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::FutureExt;
-use millrace_reactor::{HOUSEKEEPING, Semaphore, WaitList, sleep, spawn, timeout, warn_limited};
+use millrace_reactor::{
+    HOUSEKEEPING, Semaphore, WaitList, ending, sleep, spawn, spawn_lasting, timeout, warn_limited,
+};
 use slab::Slab;
 
 use super::{Closed, Connection, Phase, QUOTA_BYTES, SendQueue, Shared, Switchboard, len32};
@@ -62,7 +64,7 @@ impl Connection {
             arrived: RefCell::new(VecDeque::with_capacity(shape.receives)),
             arrival: WaitList::default(),
         })?;
-        spawn(shared.clone().supervise());
+        spawn_lasting(shared.clone().supervise());
         let connection = Self(shared);
         (0..len32(shape.receives)).for_each(|index| connection.0.queue_receive(index));
         connection.0.post_receives()?;
@@ -71,6 +73,19 @@ impl Connection {
 
     pub(crate) fn establish(&self) {
         self.0.enter(Phase::Established);
+    }
+
+    /// The send queue has no room until a message has come.
+    pub(crate) fn let_peer_send_first(&self) {
+        let shared = self.0.clone();
+        shared.sends.borrow_mut().set_depth(0);
+        spawn(async move {
+            let is_heard =
+                || shared.traffic.borrow().completions > 0 || shared.check_open().is_err();
+            shared.arrival.until(|| is_heard().then_some(())).await;
+            shared.sends.borrow_mut().set_depth(shared.path.limits.send_depth);
+            shared.room.wake_all();
+        });
     }
 
     /// Starts the teardown; what has not been sent is lost. The first reason given is kept.
@@ -123,11 +138,15 @@ impl Shared {
     }
 
     async fn supervise(self: Rc<Self>) {
-        self.reach(Phase::Established).await;
         let attend = async {
+            self.reach(Phase::Established).await;
             self.fail(self.queue_pair.clone().attend().await);
         };
-        self.reach(Phase::Closing).or(attend).or(self.watch_for_stall()).await;
+        let outlived = async {
+            ending().await;
+            self.fail("its poller has stopped");
+        };
+        self.reach(Phase::Closing).or(outlived).or(attend).or(self.watch_for_stall()).await;
         self.tear_down().await;
     }
 

@@ -56,6 +56,11 @@ impl SendQueue {
         self.queued - self.reaped < self.depth
     }
 
+    /// Only before the first request.
+    pub fn set_depth(&mut self, depth: usize) {
+        self.depth = depth as u64;
+    }
+
     pub fn holds_buffers(&self) -> bool {
         !self.lent.is_empty()
     }
