@@ -7,6 +7,15 @@ use crate::wire::{array, be16, be32, be64};
 pub const PAGE_SERIAL: u8 = 0x80;
 pub const PAGE_IDENTIFICATION: u8 = 0x83;
 pub const PAGE_BLOCK_LIMITS: u8 = 0xb0;
+/// Our own. Other makers use the number too, so it starts with [`POWER_CUTS_MARK`].
+pub const PAGE_POWER_CUTS: u8 = 0xc0;
+pub(crate) const POWER_CUTS_MARK: &[u8] = b"MILLRACE";
+
+/// How often the disk has lost unflushed writes with its machine's power, if it says.
+pub fn power_cuts(page: &[u8]) -> Option<u64> {
+    let count = page.get(4..)?.strip_prefix(POWER_CUTS_MARK)?;
+    count.first_chunk().copied().map(u64::from_be_bytes)
+}
 
 /// Whether standard INQUIRY data is that of a disk which is there.
 pub fn is_disk(inquiry: &[u8]) -> bool {

@@ -42,6 +42,8 @@ pub struct UnitSettings {
     /// The machine went down uncleanly, so writes that were not flushed may be gone. Each host is
     /// told once, with POWER ON OCCURRED.
     pub lost_power: bool,
+    /// How often that has ever happened. A host that misses the telling can see it from this.
+    pub power_cuts: u64,
     /// Without it, reservations last as long as the unit, which suits a disk that does too, and
     /// there is no WRITE ATOMIC.
     pub persistence: Option<Persistence>,
@@ -56,6 +58,7 @@ pub struct LogicalUnit {
     /// Counts the changes to `state`. It is all that a read or write looks at.
     version: AtomicU64,
     pub(crate) persistence: Option<Persistence>,
+    pub(crate) power_cuts: u64,
     /// Held from working out a change of reservations until it is stored and in force.
     pub(crate) reserving: async_lock::Mutex<()>,
     /// Held while the journal has an entry.
@@ -90,6 +93,7 @@ impl LogicalUnit {
             state: Mutex::new(state),
             version: AtomicU64::new(0),
             persistence: settings.persistence,
+            power_cuts: settings.power_cuts,
             reserving: async_lock::Mutex::new(()),
             journalling: async_lock::Mutex::new(()),
         }))

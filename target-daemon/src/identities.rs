@@ -30,6 +30,9 @@ pub struct Identities {
     ports: BTreeMap<String, u16>,
     /// The boot in which disks were served and not flushed at a clean stop.
     unflushed_boot: Option<String>,
+    /// How many boots have ended so.
+    #[serde(default)]
+    power_cuts: u64,
     #[serde(skip)]
     lost_power: bool,
     #[serde(skip)]
@@ -58,12 +61,17 @@ impl Identities {
         let mut own = Self::read(&path).map_err(|error| state_dir::problem(&path, &error))?;
         own.state_dir = state.path().into();
         own.lost_power = own.unflushed_boot.as_ref().is_some_and(|boot| *boot != this_boot());
+        own.power_cuts += u64::from(own.lost_power);
         Ok(own)
     }
 
     /// Whether the machine went down with writes that hosts had not flushed.
     pub fn lost_power(&self) -> bool {
         self.lost_power
+    }
+
+    pub fn power_cuts(&self) -> u64 {
+        self.power_cuts
     }
 
     pub fn state_dir(&self) -> &Path {

@@ -2,7 +2,7 @@
 //! reads only [`Board::version`].
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
@@ -50,8 +50,6 @@ pub(super) struct State {
     doubts: u64,
     /// Flushes in flight that cover cached writes.
     flushing: usize,
-    /// The target has reported a loss of power, whether or not we had writes in its cache.
-    saw_power_on: bool,
     power_losses: u64,
     losses_reported: u64,
 }
@@ -83,7 +81,13 @@ pub(super) struct Board {
     version: AtomicU64,
     changed: Event,
     unflushed: AtomicBool,
+    /// Counts the reports of a loss of power.
+    power_ons: AtomicU64,
 }
+
+/// Lasts until the target next reports a loss of power.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Era(u64);
 
 /// A flush in flight.
 pub(super) struct Flush {
@@ -106,7 +110,6 @@ impl Board {
             attentions: 0,
             doubts: 0,
             flushing: 0,
-            saw_power_on: false,
             power_losses: 0,
             losses_reported: 0,
         };
@@ -117,6 +120,7 @@ impl Board {
             version: AtomicU64::new(0),
             changed: Event::new(),
             unflushed: AtomicBool::new(false),
+            power_ons: AtomicU64::new(0),
         }
     }
 
@@ -177,12 +181,22 @@ impl Board {
         } else if old.blocks != new.blocks {
             tracing::info!("the disk now has {} bytes, not {}", new.bytes(), old.bytes());
         }
-        if *known != found {
-            *known = found;
-            drop(state);
+        let has_changed = std::mem::replace(&mut known.limits, found.limits) != found.limits;
+        drop(state);
+        if has_changed {
             self.change(|_| ());
         }
+        self.learn_power_cuts(found.power_cuts);
         Ok(())
+    }
+
+    /// Unlike a unit attention, the count is not lost with a connection or a restart of the target.
+    pub fn learn_power_cuts(&self, count: Option<u64>) {
+        let mut state = self.state.lock();
+        let known = &mut state.facts.as_mut().expect("known since the first login").power_cuts;
+        if count.is_some_and(|count| known.replace(count).is_some_and(|old| old != count)) {
+            self.note_power_on(&mut state);
+        }
     }
 
     /// The login has replaced the path's earlier ones, whose commands have therefore ended.
@@ -251,29 +265,45 @@ impl Board {
     pub fn note_attention(&self, code: Code) {
         self.change(|state| {
             state.attentions += 1;
-            state.saw_power_on |= code == Code::POWER_ON;
-            if code == Code::POWER_ON && (self.unflushed.load(Acquire) || state.flushing > 0) {
-                tracing::error!("the target lost power, and with it writes that were not flushed");
-                state.power_losses += 1;
+            if code == Code::POWER_ON {
+                self.note_power_on(state);
             }
         });
     }
 
-    /// An earlier process may have left writes in the target's cache.
-    pub fn inherit_cached_writes(&self) {
-        self.note_cached_write();
-        if self.read(|state| state.saw_power_on) {
-            self.note_attention(Code::POWER_ON);
+    fn note_power_on(&self, state: &mut State) {
+        // Pairs with `note_cached_write`: one side always sees the other's store.
+        self.power_ons.fetch_add(1, SeqCst);
+        if self.unflushed.load(SeqCst) || state.flushing > 0 {
+            if state.power_losses == state.losses_reported {
+                tracing::error!("the target lost power, and with it writes that were not flushed");
+            }
+            state.power_losses += 1;
         }
     }
 
-    /// Before a cached write is reported done.
-    #[inline]
-    pub fn note_cached_write(&self) {
-        // Read first, so that the line stays shared between pollers.
-        if !self.unflushed.load(Relaxed) {
-            self.unflushed.store(true, Release);
+    /// An earlier process may have left writes in the target's cache.
+    pub fn inherit_cached_writes(&self) {
+        if !self.note_cached_write(Era(0)) {
+            self.note_power_on(&mut self.state.lock());
         }
+    }
+
+    #[inline]
+    pub fn era(&self) -> Era {
+        Era(self.power_ons.load(SeqCst))
+    }
+
+    /// Before a cached write is reported done. False if the era in which it began is over: the
+    /// target may then have lost it before anyone knew that it was unflushed, so it must be redone.
+    #[inline]
+    #[must_use]
+    pub fn note_cached_write(&self, began: Era) -> bool {
+        // Read first, so that the line stays shared between pollers.
+        if !self.unflushed.load(SeqCst) {
+            self.unflushed.store(true, SeqCst);
+        }
+        self.era() == began
     }
 
     pub fn begin_flush(&self) -> Flush {

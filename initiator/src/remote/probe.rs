@@ -21,6 +21,8 @@ const MAX_CLEAR_BYTES: u64 = 1 << 30;
 pub(super) struct Facts {
     pub identity: Vec<u8>,
     pub limits: DiskLimits,
+    /// Only our own target says.
+    pub power_cuts: Option<u64>,
 }
 
 /// Lengths are in bytes, and whole blocks.
@@ -104,10 +106,19 @@ impl Prober<'_> {
         }
     }
 
-    /// Fails unless this is the disk that the other paths lead to.
+    async fn power_cuts(&self) -> Result<Option<u64>, PathError> {
+        Ok(reply::power_cuts(&self.page(Some(reply::PAGE_POWER_CUTS)).await?))
+    }
+
+    /// Fails unless this is the disk that the other paths lead to. It may have lost power since.
     pub async fn confirm_identity(&self) -> Result<(), PathError> {
-        let (found, expected) = (self.identity().await?, self.board.facts().identity);
-        if found == expected { Ok(()) } else { Err(different_disk(&expected, &found)) }
+        let (found, known) = (self.identity().await?, self.board.facts());
+        if found != known.identity {
+            return Err(different_disk(&known.identity, &found));
+        } else if known.power_cuts.is_some() {
+            self.board.learn_power_cuts(self.power_cuts().await?);
+        }
+        Ok(())
     }
 
     async fn no_lun(&self) -> PathError {
@@ -150,6 +161,7 @@ impl Prober<'_> {
         Ok(Facts {
             identity,
             limits: DiskLimits::new(capacity, limits.unwrap_or_default(), caching),
+            power_cuts: self.power_cuts().await?,
         })
     }
 }

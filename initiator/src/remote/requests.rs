@@ -46,29 +46,24 @@ async fn transfer(
 ) -> IoResult {
     let limits = channel.limits();
     let (block_len, has_fua) = (limits.geometry.block_len, limits.has_fua);
-    let mut done = 0;
-    for (lba, blocks) in pieces(offset, buf.len() as u64, limits.max_transfer as u64, block_len) {
-        let piece = buf.slice(done..done + blocks as usize * block_len as usize);
-        done += piece.len();
-        let (cdb, data) = match write {
-            None => (cdb::read(lba, blocks), Data::In(&piece)),
-            Some(wanted) => {
-                let stability = if has_fua { wanted } else { Stability::Cached };
-                (cdb::write(lba, blocks, stability), Data::Out(&piece))
-            }
-        };
-        channel.run(cdb, data).await?;
-    }
-    match write {
-        Some(Stability::Cached) => channel.board().note_cached_write(),
-        Some(Stability::Stable) if !has_fua => {
-            // Marked first, so that a loss of power before the flush is seen.
-            channel.board().note_cached_write();
-            Box::pin(flush(channel)).await?;
+    let sent = write.map(|wanted| if has_fua { wanted } else { Stability::Cached });
+    loop {
+        let (era, mut done) = (channel.board().era(), 0);
+        let most = limits.max_transfer as u64;
+        for (lba, blocks) in pieces(offset, buf.len() as u64, most, block_len) {
+            let piece = buf.slice(done..done + blocks as usize * block_len as usize);
+            done += piece.len();
+            let (cdb, data) = match sent {
+                None => (cdb::read(lba, blocks), Data::In(&piece)),
+                Some(stability) => (cdb::write(lba, blocks, stability), Data::Out(&piece)),
+            };
+            channel.run(cdb, data).await?;
         }
-        _ => {}
+        if sent != Some(Stability::Cached) || channel.board().note_cached_write(era) {
+            break;
+        }
     }
-    Ok(())
+    if sent == write { Ok(()) } else { Box::pin(flush(channel)).await }
 }
 
 async fn flush(channel: &DiskChannel) -> IoResult {
@@ -97,6 +92,16 @@ async fn discard(channel: &DiskChannel, offset: u64, len: u64) -> IoResult {
 }
 
 async fn write_zeroes(channel: &DiskChannel, offset: u64, len: u64) -> IoResult {
+    loop {
+        let era = channel.board().era();
+        send_zeroes(channel, offset, len).await?;
+        if channel.board().note_cached_write(era) {
+            return Ok(());
+        }
+    }
+}
+
+async fn send_zeroes(channel: &DiskChannel, offset: u64, len: u64) -> IoResult {
     let limits = channel.limits();
     let block_len = limits.geometry.block_len;
     let same = async {
@@ -113,9 +118,8 @@ async fn write_zeroes(channel: &DiskChannel, offset: u64, len: u64) -> IoResult 
                 let piece = zeroes.slice(..blocks as usize * block_len as usize);
                 channel.run(cdb::write(lba, blocks, Stability::Cached), Data::Out(&piece)).await?;
             }
+            Ok(())
         }
-        result => result?,
+        result => result,
     }
-    channel.board().note_cached_write();
-    Ok(())
 }

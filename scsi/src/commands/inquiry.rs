@@ -4,6 +4,7 @@ use super::compare::{max_atomic_blocks, max_compare_blocks};
 use super::provisioning::{MAX_UNMAP_BYTES, MAX_UNMAP_DESCRIPTORS, MAX_WRITE_SAME_BLOCKS};
 use super::read_write::MAX_TRANSFER_BYTES;
 use crate::context::Context;
+use crate::reply::{PAGE_POWER_CUTS, POWER_CUTS_MARK};
 use crate::task::Done;
 use crate::wire::{be16, flag, put, put_len};
 use crate::{Identity, Sense};
@@ -23,6 +24,7 @@ const PAGES: &[(u8, Page)] = &[
     (0xb0, block_limits),
     (0xb1, characteristics),
     (0xb2, provisioning),
+    (PAGE_POWER_CUTS, power_cuts),
 ];
 
 fn printable(text: &str) -> impl Iterator<Item = u8> {
@@ -131,4 +133,8 @@ fn provisioning(context: &Context<'_>, page: &mut Vec<u8>) {
         page[5] = 0x80 | flag(context.unit().bdev().discard_zeroes(), 0x64);
         page[6] = 0x02;
     }
+}
+
+fn power_cuts(context: &Context<'_>, page: &mut Vec<u8>) {
+    page.extend(POWER_CUTS_MARK.iter().chain(&context.unit().power_cuts.to_be_bytes()));
 }

@@ -351,6 +351,6 @@ pub fn stored_unit(
     LogicalUnit::with_settings(
         bdev,
         Identity::new([0x66; 16], "stored"),
-        UnitSettings { persistence, lost_power: false },
+        UnitSettings { persistence, ..UnitSettings::default() },
     )
 }

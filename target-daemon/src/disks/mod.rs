@@ -176,9 +176,11 @@ impl Disk {
             // Hosts cannot reach a base, so its identity is free.
             _ => base.map_or_else(random_identity, |base| base.unit.identity().clone()),
         };
+        let has_cache_here = stored.is_some() || base.is_some();
         let settings = UnitSettings {
             persistence: stored.map(|_| persistence(identities.state_dir(), &identity)),
-            lost_power: (stored.is_some() || base.is_some()) && identities.lost_power(),
+            lost_power: has_cache_here && identities.lost_power(),
+            power_cuts: if has_cache_here { identities.power_cuts() } else { 0 },
         };
         let meter = Arc::<Meter>::default();
         let bdev = Arc::new(MeteredDisk::new(device.bdev(), meter.clone()));
