@@ -34,6 +34,15 @@ pub(crate) unsafe fn install(core: &Core) {
     CURRENT.set(core);
 }
 
+/// A destructor that panics keeps the reactor from getting to [`uninstall`].
+impl Drop for Core {
+    fn drop(&mut self) {
+        if ptr::eq(CURRENT.get(), self) {
+            uninstall();
+        }
+    }
+}
+
 pub(crate) fn uninstall() {
     CURRENT.set(ptr::null());
 }

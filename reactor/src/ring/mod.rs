@@ -42,7 +42,8 @@ fn len_of(buf: &Buf) -> u32 {
 ///
 /// # Safety
 /// All memory that `entry` points to must lie in `buf`, or otherwise stay valid until the
-/// operation completes, even if it is dropped first. So must its descriptor.
+/// operation completes, even if it is dropped first. Its descriptor must stay open until the kernel
+/// has looked it up, which for reads, writes and polls is by the time the operation is dropped.
 pub unsafe fn submit(entry: squeue::Entry, buf: Option<Buf>) -> Operation {
     // SAFETY: the caller's contract.
     unsafe { Operation::start(entry, Lent { _buf: buf, _fd: None }) }

@@ -142,8 +142,8 @@ pub(super) fn ports() -> Vec<Port> {
             let found = device.ports.iter().filter_map(|port| port.as_ref());
             ports.extend(found.filter(|_| device.node_type != NODE_RNIC).filter_map(|raw| {
                 let text = |name: &[c_char]| CStr::from_ptr(name.as_ptr()).to_string_lossy();
-                let pkeys =
-                    raw.pkeys.as_ref().map(|it| slice::from_raw_parts(it, raw.pkey_count as _));
+                let pkeys = (!raw.pkeys.is_null())
+                    .then(|| slice::from_raw_parts(raw.pkeys, raw.pkey_count as _));
                 let [prefix, guid] = [raw.gid_prefix, raw.guid].map(u64::from_be).map(u128::from);
                 Some(Port {
                     device: text(&raw.device).into_owned(),

@@ -89,7 +89,8 @@ impl RawPair {
         match unsafe { ibv_destroy_qp(handle.as_ptr()) } {
             // The driver destroyed it when its device was removed.
             libc::EIO => Ok(()),
-            code => checked(code),
+            // One that lives on can still raise events, and those lead to its identifier.
+            code => checked(code).inspect_err(|_| mem::forget(self.id.clone())),
         }
     }
 }
