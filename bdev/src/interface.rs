@@ -1,11 +1,12 @@
 //! What every back end provides.
 
+use std::cell::Cell;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use millrace_reactor::{Buf, BufferCache, oneshot, spawn_with};
+use millrace_reactor::{Arena, Buf, BufferCache, oneshot, spawn_with};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Geometry {
@@ -90,6 +91,16 @@ impl Request {
     }
 }
 
+/// A write of one block that is made only if the block holds what is expected.
+#[derive(Clone, Debug)]
+pub struct Exchange {
+    pub offset: u64,
+    pub expected: Buf,
+    pub new: Buf,
+    /// Set to the place of the first difference, in which case nothing was written.
+    pub mismatch: Rc<Cell<Option<u64>>>,
+}
+
 /// A run of bytes that all take space in the store, or all do not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Extent {
@@ -111,6 +122,8 @@ pub enum IoError {
     Failed,
     #[error("the disk cannot be reached")]
     Offline,
+    #[error("the request was turned away, and may be sent again")]
+    Interrupted,
 }
 
 pub type IoResult = Result<(), IoError>;
@@ -137,6 +150,22 @@ pub trait Bdev: Send + Sync {
     fn extent(&self, _offset: u64) -> Extent {
         Extent { end: self.geometry().bytes(), allocated: true }
     }
+
+    /// False while requests are bound to fail, so that hosts can take another path.
+    fn is_ready(&self) -> bool {
+        true
+    }
+
+    /// For a store that other machines serve too: this one's number among them, below 64. Nothing
+    /// that is held or remembered here alone means anything for such a store.
+    fn gateway(&self) -> Option<u16> {
+        None
+    }
+
+    /// Ends once no command that another gateway has begun can reach the store any more.
+    fn stop_other_gateways(&self) -> Pending {
+        Pending::done(Ok(()))
+    }
 }
 
 pub trait Channel {
@@ -152,6 +181,16 @@ pub trait Channel {
     /// can change, so ask for each request.
     fn buffers(&self) -> Option<Rc<BufferCache>> {
         None
+    }
+
+    /// The same for a back end that has a fixed memory of its own, which a fabric may use too.
+    fn arena(&self) -> Option<Rc<Arena>> {
+        None
+    }
+
+    /// Offered by a store that has a [`Bdev::gateway`].
+    fn compare_and_write(self: Rc<Self>, _exchange: Exchange) -> Pending {
+        Pending::done(Err(IoError::Unsupported))
     }
 }
 
@@ -229,6 +268,18 @@ macro_rules! shaped_like_base {
 
         fn extent(&self, offset: u64) -> $crate::Extent {
             self.base.extent(offset)
+        }
+
+        fn is_ready(&self) -> bool {
+            self.base.is_ready()
+        }
+
+        fn gateway(&self) -> Option<u16> {
+            self.base.gateway()
+        }
+
+        fn stop_other_gateways(&self) -> $crate::Pending {
+            self.base.stop_other_gateways()
         }
     };
 }

@@ -9,16 +9,22 @@ mod file;
 mod interface;
 mod metered;
 mod null;
+mod overdue;
 mod ram;
+mod rbd;
 mod size;
+mod vhost;
 
+pub use self::vhost::{VhostDisk, VhostSettings};
 pub use delay::{Delay, DelayDisk};
 pub use faulty::{Fault, FaultyDisk};
 pub use file::{FileBdev, FileSettings, OpenError, Problem, Store, StoreKind};
 pub use interface::{
-    Bdev, Channel, Extent, Geometry, IoError, IoResult, Pending, Request, Stability,
+    Bdev, Channel, Exchange, Extent, Geometry, IoError, IoResult, Pending, Request, Stability,
 };
 pub use metered::MeteredDisk;
 pub use null::NullBdev;
+pub use overdue::DEFAULT_TIMEOUT;
 pub use ram::RamBdev;
+pub use rbd::{Lapse, RbdDisk, RbdSettings};
 pub use size::{SizeError, whole_blocks};

@@ -4,10 +4,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use millrace_meter::{Gauge, Kind, Meter, Wait};
-use millrace_reactor::{Buf, BufferCache};
+use millrace_reactor::{Arena, Buf, BufferCache};
 
 use crate::interface::shaped_like_base;
-use crate::{Bdev, Channel, Pending, Request};
+use crate::{Bdev, Channel, Exchange, IoResult, Pending, Request};
 
 pub struct MeteredDisk {
     base: Arc<dyn Bdev>,
@@ -45,18 +45,28 @@ impl Request {
     }
 }
 
+impl MeteredChannel {
+    async fn in_turn(
+        self: Rc<Self>,
+        kind: Kind,
+        len: u64,
+        start: impl FnOnce(Rc<dyn Channel>) -> Pending,
+    ) -> IoResult {
+        let operation = self.gauge.begin();
+        if self.gauge.is_limited() {
+            self.gauge.take_turn(kind, len).await;
+        }
+        let result = self.gauge.waiting_for(Wait::Disk, start(self.base.clone())).await;
+        operation.end(kind, len, result.is_ok());
+        result
+    }
+}
+
 impl Channel for MeteredChannel {
     fn submit(self: Rc<Self>, request: Request) -> Pending {
         let (kind, len) = request.kind_and_len();
         if self.gauge.is_limited() {
-            return Pending::spawn(move || async move {
-                let operation = self.gauge.begin();
-                self.gauge.take_turn(kind, len).await;
-                let result =
-                    self.gauge.waiting_for(Wait::Disk, self.base.clone().submit(request)).await;
-                operation.end(kind, len, result.is_ok());
-                result
-            });
+            return Pending::spawn(move || self.in_turn(kind, len, |base| base.submit(request)));
         }
         let pending = self.base.clone().submit(request);
         if let Some(result) = pending.result() {
@@ -81,5 +91,16 @@ impl Channel for MeteredChannel {
 
     fn buffers(&self) -> Option<Rc<BufferCache>> {
         self.base.buffers()
+    }
+
+    fn arena(&self) -> Option<Rc<Arena>> {
+        self.base.arena()
+    }
+
+    fn compare_and_write(self: Rc<Self>, exchange: Exchange) -> Pending {
+        let len = exchange.new.len() as u64;
+        Pending::spawn(move || {
+            self.in_turn(Kind::Write, len, |base| base.compare_and_write(exchange))
+        })
     }
 }

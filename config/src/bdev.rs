@@ -1,15 +1,17 @@
 //! The `[[bdev]]` tables.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 use std::hash::Hash;
+use std::num::NonZeroU16;
 use std::str::FromStr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AbsolutePath, ByteSize, Cause, Key, Limits, Naa, Name, Problem, Serial, Uuid, is_default,
+    AbsolutePath, ByteSize, Cause, Key, Limits, Naa, Name, Problem, RbdImage, Serial, Uuid, ceph,
+    is_default,
 };
 
 /// A request goes down a stack of bdevs by recursion.
@@ -21,7 +23,7 @@ const MAX_STACKED: usize = 8;
 pub struct BdevConfig {
     pub name: Name,
     pub kind: BdevKind,
-    /// The file or block device.
+    /// The file or block device; for `vhost-user`, the socket.
     #[serde(default, skip_serializing_if = "is_default")]
     pub path: Option<AbsolutePath>,
     /// Creates a new disk's file, or grows it; never shrinks it.
@@ -50,6 +52,21 @@ pub struct BdevConfig {
     /// For `srp`, the paths to the remote LUN.
     #[serde(default, skip_serializing_if = "is_default")]
     pub urls: Vec<String>,
+    /// For `rbd`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub image: Option<RbdImage>,
+    /// For `rbd`. By default `admin`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ceph_user: Option<Name>,
+    /// For `rbd`. By default `/etc/ceph/ceph.conf`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ceph_conf: Option<AbsolutePath>,
+    /// For `rbd`, settings of Ceph's, such as `mon_host` and `keyring`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ceph_options: BTreeMap<String, String>,
+    /// For `vhost-user` and `rbd`, how long a request waits for the back end. By default 30.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub timeout_seconds: Option<NonZeroU16>,
     /// For all hosts together.
     #[serde(default, skip_serializing_if = "is_default")]
     pub limits: Limits,
@@ -74,18 +91,25 @@ pub enum BdevKind {
     Error,
     Delay,
     Srp,
+    VhostUser,
+    Rbd,
 }
 
-const KINDS: [(BdevKind, &str); 6] = [
+const KINDS: [(BdevKind, &str); 8] = [
     (BdevKind::File, "file"),
     (BdevKind::Ram, "ram"),
     (BdevKind::Null, "null"),
     (BdevKind::Error, "error"),
     (BdevKind::Delay, "delay"),
     (BdevKind::Srp, "srp"),
+    (BdevKind::VhostUser, "vhost-user"),
+    (BdevKind::Rbd, "rbd"),
 ];
 
-text_type!(BdevKind, "file (also for a block device), ram, null, error, delay or srp.");
+text_type!(
+    BdevKind,
+    "file (also for a block device), ram, null, error, delay, srp, vhost-user or rbd."
+);
 
 impl FromStr for BdevKind {
     type Err = String;
@@ -143,6 +167,8 @@ pub enum Backend<'a> {
     Error { base: &'a Name },
     Delay { base: &'a Name },
     Srp { urls: &'a [String] },
+    VhostUser { socket: &'a AbsolutePath },
+    Rbd { image: &'a RbdImage },
 }
 
 impl BdevConfig {
@@ -161,6 +187,11 @@ impl BdevConfig {
             base: None,
             latency_us: Latencies::default(),
             urls: Vec::new(),
+            image: None,
+            ceph_user: None,
+            ceph_conf: None,
+            ceph_options: BTreeMap::new(),
+            timeout_seconds: None,
             limits: Limits::default(),
         }
     }
@@ -190,21 +221,35 @@ impl BdevConfig {
                 return Err(missing("urls", "[\"srp://192.0.2.1/0\"]"));
             }
             BdevKind::Srp => Backend::Srp { urls: &self.urls },
+            BdevKind::VhostUser => Backend::VhostUser {
+                socket: self
+                    .path
+                    .as_ref()
+                    .ok_or_else(|| missing("path", "\"/var/tmp/vhost.0\""))?,
+            },
+            BdevKind::Rbd => Backend::Rbd {
+                image: self.image.as_ref().ok_or_else(|| missing("image", "\"rbd/disk0\""))?,
+            },
         })
     }
 
     fn check(&self, key: &Key) -> Result<(), Problem> {
-        use BdevKind::{Delay, Error, File, Null, Ram, Srp};
-        let keys_and_kinds: [(_, _, &[_]); 9] = [
-            ("path", self.path.is_some(), &[File]),
-            ("size", self.size.is_some(), &[File, Ram, Null]),
-            ("block_size", self.block_size.is_some(), &[File, Ram, Null]),
-            ("read_only", self.read_only, &[File]),
+        use BdevKind::{Delay, Error, File, Null, Ram, Rbd, Srp, VhostUser};
+        let keys_and_kinds: [(_, _, &[_]); 14] = [
+            ("path", self.path.is_some(), &[File, VhostUser]),
+            ("size", self.size.is_some(), &[File, Ram, Null, Rbd]),
+            ("block_size", self.block_size.is_some(), &[File, Ram, Null, Rbd]),
+            ("read_only", self.read_only, &[File, VhostUser, Rbd]),
             ("base", self.base.is_some(), &[Error, Delay]),
             ("latency_us", !is_default(&self.latency_us), &[Delay]),
             ("urls", !self.urls.is_empty(), &[Srp]),
-            ("serial", self.serial.is_some(), &[File]),
-            ("naa", self.naa.is_some(), &[File]),
+            ("serial", self.serial.is_some(), &[File, VhostUser]),
+            ("naa", self.naa.is_some(), &[File, VhostUser]),
+            ("image", self.image.is_some(), &[Rbd]),
+            ("ceph_user", self.ceph_user.is_some(), &[Rbd]),
+            ("ceph_conf", self.ceph_conf.is_some(), &[Rbd]),
+            ("ceph_options", !self.ceph_options.is_empty(), &[Rbd]),
+            ("timeout_seconds", self.timeout_seconds.is_some(), &[VhostUser, Rbd]),
         ];
         for (field, given, kinds) in keys_and_kinds {
             if given && !kinds.contains(&self.kind) {
@@ -214,6 +259,7 @@ impl BdevConfig {
         }
         self.backend(key)?;
         self.limits.check(key)?;
+        ceph::check_options(&self.ceph_options, &key.field("ceph_options"))?;
         if self.serial.is_some() != self.naa.is_some() {
             let given = if self.serial.is_some() { "serial" } else { "naa" };
             return Err(key
@@ -259,11 +305,19 @@ impl Usable<'_> {
 
 pub(crate) fn check(bdevs: &[BdevConfig]) -> Result<Usable<'_>, Problem> {
     let (mut usable, mut heights) = (Usable::default(), HashMap::new());
+    let images: HashSet<_> =
+        bdevs.iter().filter(|it| it.kind == BdevKind::Rbd).map(|it| &it.name).collect();
     for (index, bdev) in bdevs.iter().enumerate() {
         let key = BdevConfig::key(index);
         bdev.check(&key)?;
         if let Some(base) = &bdev.base {
             usable.check(base, &key.field("base"))?;
+            if images.contains(base) {
+                let message = format!(
+                    "{base} is an rbd bdev, whose writes nothing may hold back; use another"
+                );
+                return Err(key.field("base").problem(message));
+            }
             usable.0.insert(base, Some(&bdev.name));
             let height = heights.get(base).unwrap_or(&0) + 1;
             if height > MAX_STACKED {

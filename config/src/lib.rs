@@ -9,6 +9,7 @@
 mod text;
 
 mod bdev;
+mod ceph;
 mod daemon;
 mod file;
 mod host_device;
@@ -27,6 +28,7 @@ mod write_back;
 use serde::{Deserialize, Serialize};
 
 pub use bdev::{Backend, BdevConfig, BdevKind, BlockSize, Latencies};
+pub use ceph::RbdImage;
 pub use daemon::DaemonConfig;
 pub use file::{ConfigError, ConfigFile};
 pub use host_device::{HostDeviceConfig, HostDriver};

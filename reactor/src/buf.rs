@@ -32,7 +32,11 @@ pub(crate) struct Slab {
     /// `None` only while being dropped.
     backing: Option<Backing>,
     keys: RefCell<Vec<(DomainId, Option<MemoryKey>)>>,
+    /// Where its first buffer starts.
+    base: *mut u8,
     stride: usize,
+    /// The region was not made for a cache, and outlasts this view of it.
+    is_lasting: bool,
     leases: Box<[Lease]>,
     free: RefCell<Vec<usize>>,
     stock: Option<Rc<Stock>>,
@@ -47,10 +51,32 @@ impl Slab {
         pinned: Option<Pinned>,
     ) -> Rc<Self> {
         let count = backing.region.len() / stride;
+        Rc::new(Self::cut(backing, stride, count, stock, pinned))
+    }
+
+    /// `count` buffers from `offset` on, in a region that other slabs share.
+    pub fn lasting(region: Arc<Region>, offset: usize, stride: usize, count: usize) -> Rc<Self> {
+        let end = stride.checked_mul(count).and_then(|len| len.checked_add(offset));
+        assert!(end.is_some_and(|end| end <= region.len()), "range outside the region");
+        let mut slab =
+            Self::cut(Backing { region, fixed: None }, stride, count, Some(Rc::default()), None);
+        (slab.base, slab.is_lasting) = (slab.base.wrapping_add(offset), true);
+        Rc::new(slab)
+    }
+
+    fn cut(
+        backing: Backing,
+        stride: usize,
+        count: usize,
+        stock: Option<Rc<Stock>>,
+        pinned: Option<Pinned>,
+    ) -> Self {
         if let Some(stock) = &stock {
             stock.free.set(stock.free.get() + count);
         }
-        Rc::new(Self {
+        Self {
+            base: backing.region.as_ptr(),
+            is_lasting: stock.is_none(),
             backing: Some(backing),
             keys: RefCell::default(),
             stride,
@@ -58,7 +84,12 @@ impl Slab {
             free: RefCell::new((0..count).rev().collect()),
             stock,
             _pinned: pinned,
-        })
+        }
+    }
+
+    #[inline]
+    pub fn stride(&self) -> usize {
+        self.stride
     }
 
     #[inline]
@@ -88,7 +119,7 @@ impl Slab {
         if let Some(stock) = &self.stock {
             stock.free.set(stock.free.get() - 1);
         }
-        let start = self.backing().region.as_ptr().wrapping_add(lease * self.stride);
+        let start = self.base.wrapping_add(lease * self.stride);
         Some(Buf { slab: self.clone(), lease, start, len })
     }
 }
@@ -216,6 +247,12 @@ impl Buf {
     #[inline]
     pub fn is_pooled(&self) -> bool {
         self.slab.stock.is_some()
+    }
+
+    /// Whether its region stays long enough to be worth registering with another device.
+    #[inline]
+    pub fn is_lasting(&self) -> bool {
+        self.slab.is_lasting
     }
 
     #[inline]

@@ -6,6 +6,7 @@
 //! wakers work from any thread, so any executor-agnostic channel can feed them.
 
 mod allocations;
+mod arena;
 mod blocking;
 mod budget;
 mod buf;
@@ -27,6 +28,7 @@ mod timer;
 mod wait;
 
 pub use allocations::CountingAllocator;
+pub use arena::Arena;
 pub use blocking::{BlockingPool, HOUSEKEEPING, unblock};
 pub use budget::{DEFAULT_PINNED_BYTES, Pinned};
 pub use buf::Buf;

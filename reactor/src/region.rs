@@ -59,11 +59,16 @@ unsafe impl Sync for Region {}
 impl Region {
     /// Memory for a pool: on huge pages if `len` suits and there are some.
     pub fn pool(len: usize) -> io::Result<Self> {
-        let huge =
-            len.is_multiple_of(HUGE_PAGE_LEN).then(|| Self::sealed(len, MemfdFlags::HUGETLB));
-        let mut region = huge.and_then(Result::ok).map_or_else(|| Self::shareable(len), Ok)?;
+        let mut region = Self::shareable_pool(len)?;
         region.memfd = None;
         Ok(region)
+    }
+
+    /// Like [`Self::pool`], but it keeps its [`Self::memfd`].
+    pub fn shareable_pool(len: usize) -> io::Result<Self> {
+        let huge =
+            len.is_multiple_of(HUGE_PAGE_LEN).then(|| Self::sealed(len, MemfdFlags::HUGETLB));
+        huge.and_then(Result::ok).map_or_else(|| Self::shareable(len), Ok)
     }
 
     /// Memory that another process can map with [`Self::from_peer`].

@@ -69,8 +69,8 @@ pub(crate) enum Order {
     Range(Span),
     /// These hosts' commands are aborted, with TASK ABORTED, and have left the back end.
     Fence(Vec<Path>),
-    /// The same for every host but this one.
-    FenceOthers(Login),
+    /// The same for every host but this one, if the reset came from one.
+    FenceOthers(Option<Login>),
     /// The same for one host's commands at one LUN, which no longer leads to this unit.
     Unmap(Login, u16),
     /// The host's commands have ended in their own way, and so have their transfers.

@@ -204,6 +204,9 @@ impl Sense {
             IoError::ReadOnly => Self::new(SenseKey::DATA_PROTECT, Code::WRITE_PROTECTED),
             IoError::NoSpace => Self::new(SenseKey::DATA_PROTECT, Code::SPACE_ALLOCATION_FAILED),
             IoError::Offline => Self::new(SenseKey::NOT_READY, Code::COMMUNICATION_FAILURE),
+            IoError::Interrupted => {
+                Self::new(SenseKey::ABORTED_COMMAND, Code::COMMUNICATION_FAILURE)
+            }
             IoError::Failed if reading => {
                 Self::new(SenseKey::MEDIUM_ERROR, Code::UNRECOVERED_READ_ERROR)
             }

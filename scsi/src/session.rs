@@ -29,6 +29,8 @@ pub enum TaskFunction {
 pub enum TaskResponse {
     Complete,
     IncorrectLun,
+    /// The unit's other gateways could not be reached.
+    Failed,
 }
 
 /// Stays on the poller that opened it.
@@ -96,16 +98,22 @@ impl Session {
             TaskFunction::AbortTask(tag) => Order::Abort(login, tag),
             _ => Order::Finish(login),
         };
-        let mut drains = Vec::new();
+        let (mut drains, mut elsewhere) = (Vec::new(), None);
         if let (TaskFunction::LogicalUnitReset, Some(unit)) = (function, &unit) {
             unit.change(State::reset);
-            drains.push(unit.drain(&Order::FenceOthers(login)));
+            drains.push(unit.drain(&Order::FenceOthers(Some(login))));
+            elsewhere = Some(unit.bdev().stop_other_gateways());
         }
         drains.extend(unit.iter().chain(&nexus.former_units(lun)).map(|unit| unit.drain(&own)));
         for drained in drains {
             drained.await;
         }
         self.0.link.settled().await;
+        if let Some(stopped) = elsewhere
+            && stopped.await.is_err()
+        {
+            return TaskResponse::Failed;
+        }
         unit.map_or(TaskResponse::IncorrectLun, |_| TaskResponse::Complete)
     }
 

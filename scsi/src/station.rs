@@ -6,7 +6,7 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use millrace_bdev::Channel;
-use millrace_reactor::{WaitList, catch_up, spawn};
+use millrace_reactor::{Arena, WaitList, catch_up, spawn};
 use slab::Slab;
 
 use crate::quiesce::{Letter, Mailbox, Order, Span};
@@ -43,6 +43,7 @@ pub(crate) struct Entry {
 pub(crate) struct Station {
     pub unit: Arc<LogicalUnit>,
     pub channel: Rc<dyn Channel>,
+    pub arena: Option<Rc<Arena>>,
     pub commands: RefCell<Slab<Entry>>,
     /// Woken when a command ends, leaves the back end or is aborted.
     pub changed: WaitList,
@@ -115,9 +116,11 @@ impl Station {
         state.stations.retain(|known| !known.is_closed());
         state.stations.push(mailbox.clone());
         drop(state);
+        let channel = unit.bdev().clone().open();
         let station = Rc::new(Self {
             unit: unit.clone(),
-            channel: unit.bdev().clone().open(),
+            arena: channel.arena(),
+            channel,
             commands: RefCell::new(Slab::with_capacity(COMMANDS_AHEAD)),
             changed: WaitList::default(),
             serials: Cell::new(0),
@@ -178,7 +181,7 @@ impl Station {
                 // A unit attention stops only the first of the commands that are still queued,
                 // and a host that fails over takes them all for ended.
                 catch_up().await;
-                (self.attached(|it| it.nexus.login() != *host), Fate::Aborted)
+                (self.attached(|it| Some(it.nexus.login()) != *host), Fate::Aborted)
             }
             Order::Unmap(host, lun) => {
                 (self.attached(|it| it.nexus.login() == *host && it.lun == *lun), Fate::Aborted)

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use futures_lite::future;
-use millrace_bdev::{IoError, Pending, Request, Stability};
+use millrace_bdev::{Exchange, IoError, Pending, Request, Stability};
 
 use crate::commands::{self, Cdb, Command, Handler, read_write};
 use crate::context::{Context, Port};
@@ -118,6 +118,9 @@ impl Task {
                 Handler::Read => read_write::read(seat, cdb, data).await,
                 Handler::Write => read_write::write(seat, cdb, data).await,
                 Handler::Flush => read_write::flush(seat, cdb).await,
+                Handler::Rare(_) if !command.can_be_shared() && seat.station().unit.is_shared() => {
+                    Err(Sense::illegal(Code::INVALID_OPERATION_CODE).at(true, 0, None).into())
+                }
                 Handler::Rare(run) => run(Context { seat, cdb: *cdb, port: Port(data) }).await,
             }
         };
@@ -296,6 +299,16 @@ impl Seat {
         let station = self.station();
         station.commands.borrow_mut()[self.key].in_back_end = Span { start, end: start + len };
         Ok(InBackEnd { seat: self, reading, pending: station.channel.clone().submit(request) })
+    }
+
+    /// Has a shared store compare and write, for the holder of the range.
+    pub async fn exchange(&self, exchange: Exchange) -> Result<(), Stop> {
+        self.proceed()?;
+        let (station, start) = (self.station(), exchange.offset);
+        let end = start + exchange.new.len() as u64;
+        station.commands.borrow_mut()[self.key].in_back_end = Span { start, end };
+        let pending = station.channel.clone().compare_and_write(exchange);
+        InBackEnd { seat: self, reading: false, pending }.await
     }
 
     #[inline]

@@ -1,8 +1,9 @@
 //! How a command's data reaches and leaves the host.
 
 use std::pin::Pin;
+use std::rc::Rc;
 
-use millrace_reactor::Buf;
+use millrace_reactor::{Arena, Buf};
 
 /// Commands move their data in pieces of this length, which is whole blocks of any size.
 pub(crate) const CHUNK_LEN: usize = 1 << 20;
@@ -20,6 +21,9 @@ pub trait Transfer {
 
     /// The data-out that the host offered.
     fn data_out_len(&self) -> usize;
+
+    /// Asks that this command's buffers come from the disk's own memory where they can.
+    fn prefer(&mut self, _arena: &Rc<Arena>) {}
 
     /// A buffer that can be pushed with no copy.
     async fn buffer(&mut self, len: usize) -> Result<Buf, Disconnected>;

@@ -9,7 +9,7 @@ use millrace_bdev::Bdev;
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::ports::Ports;
-use crate::quiesce::{Hold, Span};
+use crate::quiesce::{Hold, Order, Span};
 use crate::state::State;
 use crate::{Code, Persistence, PortGroup, journal};
 
@@ -135,6 +135,23 @@ impl LogicalUnit {
                 }
             }
         });
+    }
+
+    /// A reset that came through another gateway. It ends, on any executor, once all commands that
+    /// have begun are aborted and out of the back end.
+    pub fn reset(&self) -> impl Future<Output = ()> + Send + use<> {
+        self.change(State::reset);
+        self.drain(&Order::FenceOthers(None))
+    }
+
+    /// Whether other gateways serve the same store.
+    pub(crate) fn is_shared(&self) -> bool {
+        self.bdev.gateway().is_some()
+    }
+
+    /// What hosts are told of a relative target port. Each gateway has a range of its own.
+    pub(crate) fn port_number(&self, port: u16) -> u16 {
+        self.bdev.gateway().map_or(port, |gateway| gateway << 10 | port & 0x3ff)
     }
 
     /// Holds new I/O and waits for what has reached the disk. Works from any thread or executor.

@@ -1,6 +1,6 @@
 //! `millrace bdev`.
 
-use millrace_config::{AbsolutePath, BdevKind, ByteSize, Limits, Name};
+use millrace_config::{AbsolutePath, BdevKind, ByteSize, Limits, Name, RbdImage};
 use serde_json::json;
 
 use super::{Client, Format, LimitOptions, MEASURING_MS, absolute, tables};
@@ -12,10 +12,10 @@ pub enum Command {
     /// Add a disk. No host sees it until it is a LUN.
     Create {
         name: Name,
-        /// The file or block device.
+        /// The file or block device; for vhost-user, the socket.
         #[arg(value_parser = absolute)]
         path: Option<AbsolutePath>,
-        /// file, ram, null, error, delay or srp.
+        /// file, ram, null, error, delay, srp, vhost-user or rbd.
         #[arg(long, default_value = "file")]
         kind: BdevKind,
         /// Creates the file, or grows it.
@@ -32,6 +32,15 @@ pub enum Command {
         /// For srp, a path to the remote LUN. May be repeated.
         #[arg(long = "url", value_name = "URL")]
         urls: Vec<String>,
+        /// For rbd, POOL/IMAGE or POOL/NAMESPACE/IMAGE.
+        #[arg(long)]
+        image: Option<RbdImage>,
+        /// For rbd. By default admin.
+        #[arg(long, value_name = "USER")]
+        ceph_user: Option<Name>,
+        /// For rbd. By default /etc/ceph/ceph.conf.
+        #[arg(long, value_name = "FILE", value_parser = absolute)]
+        ceph_conf: Option<AbsolutePath>,
     },
     /// Grow a disk, and tell its hosts.
     #[command(visible_alias = "grow")]
@@ -62,11 +71,12 @@ impl Command {
                 let bdevs = client.status(MEASURING_MS)?.bdevs;
                 format.print(&bdevs, || tables::bdevs(&bdevs))
             }
-            Self::Create { name, path, kind, size, block_size, read_only, base, urls } => client.command(
+            Self::Create { name, path, kind, size, block_size, read_only, base, urls, image, ceph_user, ceph_conf } => client.command(
                 "bdev_create",
                 json!({
                     "name": name, "kind": kind, "path": path, "size": size, "block_size": block_size,
                     "read_only": read_only, "base": base, "urls": urls,
+                    "image": image, "ceph_user": ceph_user, "ceph_conf": ceph_conf,
                 }),
             ),
             Self::Resize { name, size: None } => client.command("bdev_aio_rescan", json!({ "name": name })),

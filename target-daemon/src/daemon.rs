@@ -108,7 +108,7 @@ impl Daemon {
         self.disks.check(config, &identities)?;
         let nfs = self.nfs.prepare(&config.nfs, when_absent(&config.daemon))?;
 
-        let disks = self.disks.prepare(config, &mut identities)?;
+        let disks = self.disks.prepare(config, &mut identities, self.pollers.all().len())?;
         let mut targets =
             self.targets.prepare(config, listeners, &disks.disks, &mut identities).await?;
         let host_devices = self.host_devices.prepare(config, &disks.disks, &self.pollers)?;
@@ -149,6 +149,12 @@ impl Daemon {
         refusal(Cause::from(error), message)
     }
 
+    /// Takes up what has happened to the disks by themselves.
+    pub fn follow_disks(&self) {
+        self.disks.follow_sizes();
+        tokio::spawn(self.disks.settle_lapses(&self.targets));
+    }
+
     /// Ends every session and flushes every disk; false if data may not be safe.
     pub async fn stop(&mut self) -> bool {
         self.meters.lift_limits();
@@ -156,7 +162,7 @@ impl Daemon {
         self.host_devices.shut_down();
         self.targets.shut_down().await;
         self.nfs.stop();
-        let flushed = self.disks.flush();
+        let flushed = self.disks.flush(&self.pollers).await;
         self.identities.set_flushed(flushed);
         if let Err(problem) = self.identities.save(&self.state) {
             tracing::warn!("{problem}");

@@ -25,6 +25,12 @@ pub struct Identities {
     disks: BTreeMap<Fingerprint, Vec<KnownDisk>>,
     /// What each path held when it was last served.
     paths: BTreeMap<AbsolutePath, Fingerprint>,
+    /// vhost-user drives, by their socket and what the back end calls them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    drives: BTreeMap<AbsolutePath, BTreeMap<String, Naa>>,
+    /// What the rosters of RBD images know this daemon by.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    gateway: Option<Guid>,
     targets: BTreeMap<Name, Guid>,
     /// Relative target port numbers, by target and listener. Reservations name them.
     ports: BTreeMap<String, u16>,
@@ -127,6 +133,15 @@ impl Identities {
         };
         known[index].path = path.clone();
         Ok(known[index].naa)
+    }
+
+    pub fn drive(&mut self, socket: &AbsolutePath, serial: &str) -> Naa {
+        let known = self.drives.entry(socket.clone()).or_default();
+        *known.entry(serial.into()).or_insert_with(|| Naa(random_identity().naa))
+    }
+
+    pub fn gateway(&mut self) -> u64 {
+        self.gateway.get_or_insert_with(|| Guid(u64::from_be_bytes(random()) | 1)).0
     }
 
     pub fn target(&mut self, name: &Name) -> Guid {

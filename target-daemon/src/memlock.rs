@@ -1,5 +1,6 @@
 //! Whether the process may pin as much memory as a configuration can need.
 
+use millrace_bdev::VhostDisk;
 use millrace_config::{BdevKind, ByteSize, Config, DaemonConfig, Listen, Problem};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
@@ -25,7 +26,9 @@ pub fn limit() -> Option<u64> {
 pub fn needed(config: &Config) -> u64 {
     let pollers = config.daemon.cores.as_ref().map_or(1, Vec::len) as u64;
     let ram_disks = config.bdev.iter().filter(|bdev| bdev.kind == BdevKind::Ram);
-    let buffers = (config.daemon.pinned_memory().0 + QUEUE_ALLOWANCE).saturating_mul(pollers);
+    let drives = config.bdev.iter().filter(|bdev| bdev.kind == BdevKind::VhostUser).count();
+    let queues = QUEUE_ALLOWANCE + (drives * VhostDisk::QUEUE_BYTES) as u64;
+    let buffers = (config.daemon.pinned_memory().0 + queues).saturating_mul(pollers);
     ram_disks.filter_map(|bdev| bdev.size).fold(buffers, |sum, size| sum.saturating_add(size.0))
 }
 

@@ -18,7 +18,7 @@ use crate::daemon::Daemon;
 use crate::logging::{Log, announce};
 use crate::{counters, prometheus, rpc};
 
-/// How soon hosts hear that a remote LUN beneath a bdev has grown, and can discover a new device.
+/// How soon hosts hear that a disk which is kept elsewhere has grown, and can discover a new device.
 const CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
@@ -69,7 +69,7 @@ async fn run(file: ConfigFile, log: Log) -> Result<(), ServeError> {
             _ = report.recv() => counters::log(&*daemon.lock().await).await,
             () = tokio::time::sleep(CHECK_PERIOD) => {
                 let mut daemon = daemon.lock().await;
-                daemon.disks.follow_sizes();
+                daemon.follow_disks();
                 daemon.targets.follow_devices();
             }
         }

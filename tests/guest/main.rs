@@ -8,3 +8,4 @@ mod lab;
 mod nfs;
 mod operations;
 mod stock_initiator;
+mod vhost;

@@ -4,6 +4,8 @@ mod infiniband;
 mod load;
 mod nfs;
 mod operations;
+mod rbd;
 mod rpc;
 mod scale;
 mod start;
+mod vhost;

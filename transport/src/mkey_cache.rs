@@ -167,7 +167,7 @@ impl MkeyCache {
 
     #[cold]
     fn adopt(&self, buf: &Buf) -> Option<MemoryKey> {
-        let domain = self.domain.clone().filter(|_| self.model.is_shared() && !buf.is_pooled())?;
+        let domain = self.domain.clone().filter(|_| self.model.is_shared() && buf.is_lasting())?;
         let (buf, id) = (buf.clone(), self.id);
         buf.set_key(id, None);
         spawn(async move {

@@ -28,7 +28,7 @@ macro_rules! kinds {
     )*};
 }
 
-kinds!(File, Ram, Null, Error, Delay, Srp);
+kinds!(File, Ram, Null, Error, Delay, Srp, VhostUser, Rbd);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, bound = "")]
@@ -63,6 +63,17 @@ pub struct DeleteKind<K> {
     kind: PhantomData<K>,
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, bound = "")]
+#[schemars(bound = "K: JsonSchema")]
+pub struct ResizeKind<K> {
+    name: Name,
+    /// In MiB.
+    new_size: u64,
+    #[serde(skip)]
+    kind: PhantomData<K>,
+}
+
 params! {
     struct Resize {
         name: Name,
@@ -79,12 +90,6 @@ params! {
         name: Name,
         /// The paths to one LUN.
         urls: Vec<String>,
-    }
-
-    struct NullResize {
-        name: Name,
-        /// In MiB.
-        new_size: u64,
     }
 
     #[expect(dead_code, reason = "these flags are only read")]
@@ -174,6 +179,12 @@ fn name(text: String) -> Result<Name, Problem> {
     text.parse().map_err(|why: String| refusal(Cause::Invalid, why))
 }
 
+/// The first of `Stem0`, `Stem1` and so on that follows all those in use.
+pub fn next_name(config: &Config, stem: &str) -> Result<Name, Problem> {
+    let taken = config.bdev.iter().filter_map(|it| it.name.strip_prefix(stem)?.parse::<u32>().ok());
+    name(format!("{stem}{}", taken.max().map_or(0, |last| u64::from(last) + 1)))
+}
+
 impl Change for BdevConfig {
     fn apply(&self, config: &mut Config) -> Result<Value, Problem> {
         config.bdev.push(self.clone());
@@ -196,12 +207,8 @@ impl<K: Kind> Change for VolatileCreate<K> {
                 "a disk cannot be placed by numa_id; leave it out",
             ));
         }
-        let next_name = || {
-            let stem = if K::KIND == BdevKind::Ram { "Malloc" } else { "Null" };
-            let taken =
-                config.bdev.iter().filter_map(|it| it.name.strip_prefix(stem)?.parse::<u32>().ok());
-            name(format!("{stem}{}", taken.max().map_or(0, |last| u64::from(last) + 1)))
-        };
+        let next_name =
+            || next_name(config, if K::KIND == BdevKind::Ram { "Malloc" } else { "Null" });
         let bdev = BdevConfig {
             size: Some(size_of(self.num_blocks, block_len)?),
             block_size: Some(self.block_size).filter(|size| *size != BlockSize::default()),
@@ -281,10 +288,9 @@ impl Change for Resize {
     }
 }
 
-impl Change for NullResize {
+impl<K: Kind> Change for ResizeKind<K> {
     fn apply(&self, config: &mut Config) -> Result<Value, Problem> {
-        find_kind(config, &self.name, BdevKind::Null)?.size =
-            Some(size_of(self.new_size, 1 << 20)?);
+        find_kind(config, &self.name, K::KIND)?.size = Some(size_of(self.new_size, 1 << 20)?);
         DONE
     }
 }

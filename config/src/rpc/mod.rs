@@ -12,6 +12,7 @@ macro_rules! params {
     )*};
 }
 
+mod back_ends;
 mod bdev;
 mod calls;
 mod host_device;
@@ -100,11 +101,17 @@ methods! {
         /// Creates a disk that reads zeroes and forgets writes. Returns its name.
         bdev_null_create: bdev::VolatileCreate<bdev::Null>,
         /// Grows a null disk.
-        bdev_null_resize: bdev::NullResize,
+        bdev_null_resize: bdev::ResizeKind<bdev::Null>,
         /// Serves an existing file or block device, through io_uring. Returns its name.
         bdev_aio_create: bdev::FileCreate,
         /// The same as `bdev_aio_create`.
         bdev_uring_create: bdev::FileCreate,
+        /// Serves a drive of SPDK's, or any other vhost-user-blk socket. Returns a list of its name.
+        bdev_virtio_attach_controller: back_ends::VirtioAttach,
+        /// Serves an existing Ceph RBD image. Returns its name.
+        bdev_rbd_create: back_ends::RbdCreate,
+        /// Grows an RBD image; the hosts of all its gateways are told.
+        bdev_rbd_resize: bdev::ResizeKind<bdev::Rbd>,
         /// Puts a bdev named `EE_<base_name>`, which fails on request, over another.
         bdev_error_create: bdev::ErrorCreate,
         /// Puts a slower bdev over another. Returns its name.
@@ -151,6 +158,10 @@ methods! {
         bdev_aio_delete: bdev::DeleteKind<bdev::File>,
         /// The same as `bdev_aio_delete`.
         bdev_uring_delete: bdev::DeleteKind<bdev::File>,
+        /// Removes a vhost-user bdev, with all that uses it.
+        bdev_virtio_detach_controller: bdev::DeleteKind<bdev::VhostUser>,
+        /// Removes an RBD image's bdev, with all that uses it. The image stays.
+        bdev_rbd_delete: bdev::DeleteKind<bdev::Rbd>,
         /// Removes an error bdev, with all that uses it.
         bdev_error_delete: bdev::DeleteKind<bdev::Error>,
         /// Removes a delay bdev, with all that uses it.

@@ -3,15 +3,19 @@
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use millrace_bdev::{Bdev, Channel, IoError, Request, Stability};
-use millrace_reactor::{Buf, BufferCache, MAX_BUFFER_LEN, PAGE_LEN, Region, unblock};
+use millrace_reactor::{Buf, BufferCache, MAX_BUFFER_LEN, PAGE_LEN, Region, now, sleep, unblock};
 use rustix::io::Errno;
 
 use crate::split;
 
 /// The longest read or write that the kernel is asked to send.
 pub const MAX_IO_LEN: u32 = 1 << 20;
+/// The kernel does not send a request again, so one that the disk turns away is retried here.
+const RETRY_LIMIT: Duration = Duration::from_secs(60);
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Disk {
     channel: Rc<dyn Channel>,
@@ -65,7 +69,15 @@ impl Disk {
     }
 
     pub async fn run(&self, request: Request) -> Result<(), Errno> {
-        split::submit(&self.channel, request).await.map_err(errno)
+        let since = now();
+        loop {
+            match split::submit(&self.channel, request.clone()).await {
+                Err(IoError::Interrupted) if now() - since < RETRY_LIMIT => {
+                    sleep(RETRY_PAUSE).await
+                }
+                result => return result.map_err(errno),
+            }
+        }
     }
 }
 
@@ -74,6 +86,10 @@ pub fn errno(error: IoError) -> Errno {
     match error {
         IoError::NoSpace => Errno::NOSPC,
         IoError::Unsupported => Errno::OPNOTSUPP,
-        IoError::OutOfRange | IoError::ReadOnly | IoError::Failed | IoError::Offline => Errno::IO,
+        IoError::OutOfRange
+        | IoError::ReadOnly
+        | IoError::Failed
+        | IoError::Offline
+        | IoError::Interrupted => Errno::IO,
     }
 }

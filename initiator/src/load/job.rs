@@ -102,16 +102,22 @@ impl Job {
             Mix::Trim => 1,
             _ => usize::try_from(block_len).map_err(io::Error::other)?,
         };
-        let total = len.saturating_mul(depth);
-        let cache = self.channel.buffers().map_or_else(BufferCache::plain, Ok)?;
-        let all = cache.arena(total).await?;
+        let arena = self.channel.arena();
+        let lent = arena.and_then(|arena| (0..depth).map(|_| arena.try_take(len)).collect());
+        let buffers: Vec<Buf> = match lent {
+            Some(buffers) => buffers,
+            None => {
+                let cache = self.channel.buffers().map_or_else(BufferCache::plain, Ok)?;
+                let all = cache.arena(len.saturating_mul(depth)).await?;
+                (0..all.len()).step_by(len).map(|at| all.slice(at..at + len)).collect()
+            }
+        };
         let mut noise = vec![0; len];
-        let buffers = (0..total).step_by(len).map(|at| {
+        for buf in &buffers {
             self.random.borrow_mut().fill(&mut noise);
-            all.write(at, &noise);
-            all.slice(at..at + len)
-        });
-        Ok(buffers.collect())
+            buf.write(0, &noise);
+        }
+        Ok(buffers)
     }
 
     /// Reports progress for `time`, unless the run is stopped.

@@ -2,9 +2,10 @@
 //!
 //! Each takes its data from the host before it holds a range, so a slow host holds up nobody.
 
+use std::rc::Rc;
 use std::sync::Arc;
 
-use millrace_bdev::{Request, Stability};
+use millrace_bdev::{Exchange, Request, Stability};
 use millrace_reactor::{Buf, unblock, warn_limited, yield_now};
 
 use super::provisioning::WRITING_STEP;
@@ -25,8 +26,14 @@ fn compare(found: &[u8], expected: &[u8], before: u64) -> Result<(), Sense> {
         return Ok(());
     }
     let same = found.iter().zip(expected).take_while(|(found, expected)| found == expected).count();
-    let sense = Sense::new(SenseKey::MISCOMPARE, Code::MISCOMPARE_DURING_VERIFY);
-    Err(Sense { information: Some(before + same as u64), ..sense })
+    Err(miscompare(before + same as u64))
+}
+
+fn miscompare(at: u64) -> Sense {
+    Sense {
+        information: Some(at),
+        ..Sense::new(SenseKey::MISCOMPARE, Code::MISCOMPARE_DURING_VERIFY)
+    }
 }
 
 /// Some blocks that no other command can touch.
@@ -70,11 +77,27 @@ pub async fn compare_and_write(context: Context<'_>) -> Done {
     let buf = context.port.0.receive(2 * len).await?;
     let data = buf.to_vec();
     let blocks = Exclusive::take(context.seat, span.start, buf.slice(..len)).await?;
+    if context.unit().is_shared() {
+        let (expected, new, mismatch) = (buf.slice(..len), buf.slice(len..), Rc::default());
+        context
+            .seat
+            .exchange(Exchange {
+                offset: span.start,
+                expected,
+                new,
+                mismatch: Rc::clone(&mismatch),
+            })
+            .await?;
+        return mismatch.get().map_or(Ok(0), |at| Err(miscompare(at).into()));
+    }
     compare(&blocks.read().await?, &data[..len], 0)?;
     blocks.write(&data[len..], stability(context.bit(1, 3), &context.view())).await.map(|()| 0)
 }
 
 pub fn max_compare_blocks(context: &Context<'_>) -> u8 {
+    if context.unit().is_shared() {
+        return 1;
+    }
     (CHUNK_LEN >> context.view().block_shift).try_into().unwrap_or(u8::MAX)
 }
 

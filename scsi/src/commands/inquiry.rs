@@ -85,7 +85,7 @@ fn identification(context: &Context<'_>, page: &mut Vec<u8>) {
     designator(page, [0x01, 0x03], identity.naa);
     designator(page, [0x02, 0x01], padded(&identity.vendor, 8).chain(serial(identity)));
     // These describe the SRP port that the command came through.
-    designator(page, [0x41, 0x94], u32::from(nexus.port).to_be_bytes());
+    designator(page, [0x41, 0x94], u32::from(context.unit().port_number(nexus.port)).to_be_bytes());
     designator(page, [0x41, 0x92], nexus.target);
     let ports = &context.unit().state().ports;
     if let Some(group) = ports.group_of(nexus.port).filter(|_| ports.is_asymmetric()) {

@@ -186,6 +186,12 @@ pub fn find(cdb: &Cdb) -> Result<&'static Command, Sense> {
 }
 
 impl Command {
+    /// False for those whose effect would hold on one gateway alone: MODE SELECT, both kinds of
+    /// reservation, and ORWRITE.
+    pub fn can_be_shared(&self) -> bool {
+        !matches!(self.usage[0], 0x15 | 0x55 | 0x16 | 0x17 | 0x56 | 0x57 | 0x5e | 0x5f | 0x8b)
+    }
+
     /// Refuses a CDB that was cut short to `len` bytes, or has a bit set that means nothing here.
     #[inline]
     pub fn check(&self, cdb: &Cdb, len: usize) -> Result<(), Sense> {

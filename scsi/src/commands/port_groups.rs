@@ -32,7 +32,11 @@ pub async fn report(mut context: Context<'_>) -> Done {
         put::<2>(&mut descriptor, 2, group.configured.id);
         put::<1>(&mut descriptor, 7, members.len());
         data.extend(descriptor);
-        data.extend(members.iter().flat_map(|port| u32::from(*port).to_be_bytes()));
+        data.extend(
+            members
+                .iter()
+                .flat_map(|port| u32::from(context.unit().port_number(*port)).to_be_bytes()),
+        );
     }
     put_len::<4>(&mut data, 0);
     context.port.reply(&data, be32(&context.cdb, 6)).await

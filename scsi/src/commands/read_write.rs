@@ -81,6 +81,7 @@ pub async fn read(seat: &Seat, cdb: &Cdb, data: &mut impl Transfer) -> Done {
             data.push(in_place).await?;
             continue;
         }
+        seat.station().arena.iter().for_each(|arena| data.prefer(arena));
         let buf = data.buffer(len.next_multiple_of(1 << block_shift)).await?;
         let wanted = buf.slice(..len);
         match seat.attachment.view().held {
@@ -98,6 +99,7 @@ pub async fn write(seat: &Seat, cdb: &Cdb, data: &mut impl Transfer) -> Done {
     if transfer_len(span) > data.data_out_len() {
         return Err(Stop::Short(transfer_len(span) - data.data_out_len()));
     }
+    seat.station().arena.iter().for_each(|arena| data.prefer(arena));
     for (offset, len) in span.chunks(CHUNK_LEN) {
         let buf = data.fetch(len).await?;
         let view = seat.attachment.view();

@@ -1,5 +1,7 @@
 //! Commands that report on a unit or on the target.
 
+use millrace_bdev::IoError;
+
 use super::{BY_OPCODE, COMMANDS, Cdb, Command, find, inquiry, pad};
 use crate::context::{Context, Port};
 use crate::task::Done;
@@ -26,8 +28,11 @@ pub async fn unmapped(nexus: &Nexus, bytes: &[u8], mut port: Port<'_>) -> Done {
     }
 }
 
-pub async fn test_unit_ready(_: Context<'_>) -> Done {
-    Ok(0)
+pub async fn test_unit_ready(context: Context<'_>) -> Done {
+    match context.unit().bdev().is_ready() {
+        true => Ok(0),
+        false => Err(Sense::of(IoError::Offline, true).into()),
+    }
 }
 
 pub async fn request_sense(mut context: Context<'_>) -> Done {
@@ -90,9 +95,11 @@ pub async fn read_capacity_16(mut context: Context<'_>) -> Done {
 pub async fn supported_commands(mut context: Context<'_>) -> Done {
     let (cdb, with_timeouts) = (context.cdb, context.bit(2, 7));
     let can_unmap = context.geometry().can_discard;
+    let is_shared = context.unit().is_shared();
     let has_journal = context.unit().persistence.is_some();
     let has_groups = context.unit().state().ports.is_asymmetric();
     let offered = |command: &&Command| match (command.usage[0], command.action) {
+        _ if is_shared && !command.can_be_shared() => false,
         (0x42, _) => can_unmap,
         (0x9c, _) => has_journal,
         (0xa3 | 0xa4, Some(0x0a)) => has_groups,

@@ -27,6 +27,8 @@ pub(super) enum Dismissal {
     Replaced,
     #[error("it is no longer allowed")]
     Revoked,
+    #[error("what it has sent to one of its disks may be stale")]
+    Stale,
     #[error("the target is stopping")]
     Stopping,
 }

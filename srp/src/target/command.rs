@@ -60,7 +60,7 @@ pub(super) async fn manage(request: InFlight, iu: TaskManagement) {
         None => ResponseCode::UNSUPPORTED,
         Some(function) => match channel.session.manage(iu.lun, function).await {
             TaskResponse::Complete => ResponseCode::COMPLETE,
-            TaskResponse::IncorrectLun => ResponseCode::FAILED,
+            TaskResponse::IncorrectLun | TaskResponse::Failed => ResponseCode::FAILED,
         },
     };
     channel.respond(Response { tag: iu.tag, code: Some(code), ..Response::default() }).await;

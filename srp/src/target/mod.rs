@@ -19,7 +19,7 @@ pub use advertiser::Advertiser;
 pub use counters::Counters;
 use millrace_meter::Meter;
 use millrace_reactor::Pollers;
-use millrace_scsi::LunMap;
+use millrace_scsi::{LogicalUnit, LunMap};
 use millrace_transport::{Endpoint, LocalPort, Peer};
 use parking_lot::Mutex;
 pub use portal::Portal;
@@ -148,6 +148,20 @@ impl Target {
             }
         }
         for gone in dismissed {
+            gone.await;
+        }
+    }
+
+    /// Drops the connections of every host that has `unit`, with all that is unread on them.
+    pub async fn disconnect_users_of(&self, unit: &LogicalUnit) {
+        let mut members = self.roster.lock().members();
+        // One with no nexus is leaving, and may still have commands; or is about to get one.
+        members.retain(|member| {
+            let nexus = self.roster.lock().nexus_of(member);
+            nexus.is_none_or(|nexus| nexus.luns().iter().any(|(_, own, _)| **own == *unit))
+        });
+        let dismiss = |member: &Arc<roster::Member>| member.dismiss(channel::Dismissal::Stale);
+        for gone in members.iter().map(dismiss).collect::<Vec<_>>() {
             gone.await;
         }
     }

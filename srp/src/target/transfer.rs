@@ -1,7 +1,9 @@
 //! A command's data: from its descriptors to RDMA READs and WRITEs.
 
+use std::rc::Rc;
+
 use millrace_meter::Wait;
-use millrace_reactor::Buf;
+use millrace_reactor::{Arena, Buf};
 use millrace_scsi::{Disconnected, Transfer};
 use millrace_transport::{Closed, Message, RemoteSegment};
 
@@ -61,13 +63,20 @@ pub(super) struct Data<'a> {
     immediate: Option<usize>,
     from_host: Cursor,
     to_host: Cursor,
+    arena: Option<Rc<Arena>>,
 }
 
 impl<'a> Data<'a> {
     #[inline]
     pub fn new(channel: &'a Channel, command: &Command, message: Option<Message>) -> Self {
         let (from_host, to_host) = (Cursor::new(&command.data_out), Cursor::new(&command.data_in));
-        Self { channel, message, immediate: None, from_host, to_host }
+        Self { channel, message, immediate: None, from_host, to_host, arena: None }
+    }
+
+    /// A buffer in the disk's own memory, which then needs no copy.
+    #[inline]
+    fn lent(&self, len: usize) -> Option<Buf> {
+        self.arena.as_ref()?.try_take(len).filter(|buf| self.channel.connection.can_use(buf))
     }
 
     /// Finds the host's buffers. On failure the connection is closed.
@@ -177,8 +186,15 @@ impl Transfer for Data<'_> {
         self.from_host.len
     }
 
+    fn prefer(&mut self, arena: &Rc<Arena>) {
+        self.arena = Some(arena.clone());
+    }
+
     #[inline]
     async fn buffer(&mut self, len: usize) -> Result<Buf, Disconnected> {
+        if let Some(buf) = self.lent(len) {
+            return Ok(buf);
+        }
         let Channel { connection, gauge, .. } = self.channel;
         gauge.waiting_for(Wait::Buffer, connection.buffer(len)).await.map_err(gone)
     }
@@ -192,7 +208,7 @@ impl Transfer for Data<'_> {
             return Ok(message.payload().slice(start..start + len));
         }
         let Channel { connection, gauge, .. } = self.channel;
-        let buf = gauge.waiting_for(Wait::Buffer, connection.buffer(len)).await.map_err(gone)?;
+        let (buf, cursor) = (self.buffer(len).await?, &mut self.from_host);
         let mut filled = 0;
         loop {
             let from = cursor.advance(len - filled);

@@ -2,15 +2,16 @@
 
 use std::error::Error;
 use std::io;
-use std::path::Path;
 use std::sync::Arc;
 
 use millrace_bdev::{
-    Bdev, Delay, DelayDisk, FaultyDisk, FileBdev, NullBdev, RamBdev, SizeError, whole_blocks,
+    Bdev, Delay, DelayDisk, FaultyDisk, FileBdev, NullBdev, RamBdev, RbdDisk, SizeError, VhostDisk,
+    whole_blocks,
 };
 use millrace_config::{Backend, BdevConfig, ByteSize, Cause, Key, Latencies, Problem};
 use millrace_initiator::{ConnectSettings, LunUrl, RemoteDisk};
 
+use super::external;
 use super::file::{self, Undo};
 use crate::identities::Identities;
 
@@ -22,6 +23,8 @@ pub enum Device {
     Error(Arc<FaultyDisk>),
     Delay(Arc<DelayDisk>),
     Srp(Arc<RemoteDisk>),
+    VhostUser(Arc<VhostDisk>),
+    Rbd(Arc<RbdDisk>),
 }
 
 impl Device {
@@ -44,7 +47,8 @@ impl Device {
         config: &BdevConfig,
         base: Option<Arc<dyn Bdev>>,
         key: &Key,
-        state_dir: &Path,
+        identities: &mut Identities,
+        pollers: usize,
         undo: &mut Undo,
     ) -> Result<Self, Problem> {
         let base = || base.expect("a base comes before what stands on it");
@@ -59,8 +63,14 @@ impl Device {
             }
             Backend::Error { .. } => Self::Error(FaultyDisk::new(base()).into()),
             Backend::Delay { .. } => Self::Delay(DelayDisk::new(base()).into()),
+            Backend::VhostUser { socket } => {
+                Self::VhostUser(external::open_drive(config, socket, key, pollers)?)
+            }
+            Backend::Rbd { image } => {
+                Self::Rbd(external::open_image(config, image, key, identities.gateway())?)
+            }
             Backend::Srp { urls } => {
-                let (purpose, state_dir) = ("bdev".into(), state_dir.into());
+                let (purpose, state_dir) = ("bdev".into(), identities.state_dir().into());
                 let settings = ConnectSettings { purpose, state_dir, ..ConnectSettings::default() };
                 let connected = RemoteDisk::connect(&parse_urls(urls, key)?, settings);
                 Self::Srp(
@@ -92,6 +102,8 @@ impl Device {
             Self::Error(disk) => disk,
             Self::Delay(disk) => disk,
             Self::Srp(disk) => disk,
+            Self::VhostUser(disk) => disk,
+            Self::Rbd(disk) => disk,
         }
     }
 
@@ -114,6 +126,7 @@ impl Device {
     ) -> Result<(), Problem> {
         match self {
             Self::File(disk) => file::lengthen(disk, size, &key.field("size"), undo),
+            Self::Rbd(disk) => external::grow_image(disk, size, key),
             _ => Ok(()),
         }
     }
@@ -127,9 +140,14 @@ impl Device {
         }
     }
 
+    /// Its last use. Blocks.
     pub(super) fn flush(&self) -> io::Result<()> {
         match self {
             Self::File(disk) if !disk.geometry().read_only => disk.file().sync_data(),
+            Self::Rbd(disk) => {
+                disk.close();
+                Ok(())
+            }
             _ => Ok(()),
         }
     }

@@ -1,14 +1,17 @@
 //! The running disks, and the plan that makes them match a configuration.
 
 mod device;
+mod external;
 mod file;
 
 use std::collections::{HashMap, HashSet};
+use std::io;
 use std::sync::Arc;
 
-use millrace_bdev::MeteredDisk;
-use millrace_config::{BdevConfig, Config, Key, Name, Problem, Uuid};
+use millrace_bdev::{MeteredDisk, Request};
+use millrace_config::{BdevConfig, BdevKind, Cause, Config, Key, Name, Problem, Uuid};
 use millrace_meter::{Meter, Reading};
+use millrace_reactor::Pollers;
 use millrace_scsi::{Identity, LogicalUnit, UnitSettings};
 use parking_lot::Mutex;
 
@@ -16,6 +19,7 @@ pub use self::device::{Device, parse_urls};
 use self::file::Undo;
 use crate::identities::{Identities, random_identity};
 use crate::meters::set_limits;
+use crate::targets::Targets;
 use crate::unit_records::persistence;
 
 #[derive(Clone)]
@@ -62,11 +66,14 @@ impl Disks {
         let mut unchanged = HashSet::new();
         config.bdev.iter().map(move |bdev| {
             let is_same = |Disk { config: old, .. }: &&Disk| {
-                (old.kind, &old.base, &old.urls) == (bdev.kind, &bdev.base, &bdev.urls)
+                (old.kind, &old.base, &old.urls, &old.image)
+                    == (bdev.kind, &bdev.base, &bdev.urls, &bdev.image)
                     && bdev.base.iter().all(|base| unchanged.contains(base))
             };
             let running = match &bdev.path {
-                Some(path) => by_path.get(path).copied(),
+                Some(path) => {
+                    by_path.get(path).copied().filter(|disk| disk.config.kind == bdev.kind)
+                }
                 None => self.get(&bdev.name).filter(is_same),
             };
             unchanged
@@ -92,6 +99,7 @@ impl Disks {
         &self,
         config: &Config,
         identities: &mut Identities,
+        pollers: usize,
     ) -> Result<DiskPlan, Problem> {
         let mut plan = DiskPlan { disks: Self::default(), undo: Undo::default() };
         for (index, (bdev, running)) in config.bdev.iter().zip(self.continued(config)).enumerate() {
@@ -105,9 +113,16 @@ impl Disks {
                 }
                 None => {
                     let base = bdev.base.as_ref().and_then(|base| plan.disks.get(base));
-                    Disk::open(bdev, base, &key, identities, &mut plan.undo)?
+                    Disk::open(bdev, base, &key, identities, pollers, &mut plan.undo)?
                 }
             };
+            let is_twin = |other: &&Disk| other.unit.identity() == disk.unit.identity();
+            if let Some(twin) =
+                bdev.image.as_ref().and_then(|_| plan.disks.0.values().find(is_twin))
+            {
+                let message = format!("bdev {} is this image already; use that", twin.config.name);
+                return Err(key.field("image").problem(message).because(Cause::Duplicate));
+            }
             plan.disks.0.insert(bdev.name.clone(), disk);
         }
         Ok(plan)
@@ -133,11 +148,28 @@ impl Disks {
 
     /// Tells the hosts of disks that take their size from another.
     pub fn follow_sizes(&self) {
-        let followers = self
-            .0
-            .values()
-            .filter(|disk| disk.config.base.is_some() || !disk.config.urls.is_empty());
+        let followers = self.0.values().filter(|disk| {
+            !matches!(disk.config.kind, BdevKind::File | BdevKind::Ram | BdevKind::Null)
+        });
         followers.for_each(|disk| disk.unit.refresh());
+    }
+
+    /// Disconnects the hosts of each image that has had a lapse, and then lets it serve again.
+    pub fn settle_lapses(&self, targets: &Targets) -> impl Future<Output = ()> + use<> {
+        let lapsed = |disk: &Disk| match &disk.device {
+            Device::Rbd(image) => Some((image.lapse()?, image.clone(), disk.unit.clone())),
+            _ => None,
+        };
+        let lapsed: Vec<_> = self.0.values().filter_map(lapsed).collect();
+        let targets: Vec<_> = targets.all().iter().map(|running| running.target.clone()).collect();
+        async move {
+            for (lapse, image, unit) in lapsed {
+                for target in &targets {
+                    target.disconnect_users_of(&unit).await;
+                }
+                image.resume(lapse);
+            }
+        }
     }
 
     /// Lets all that is in flight finish.
@@ -146,14 +178,27 @@ impl Disks {
     }
 
     /// Puts every write on stable storage; false if that failed.
-    pub fn flush(&self) -> bool {
-        let failures = self.0.values().filter(|disk| {
-            let flushed = disk.device.flush();
-            flushed
-                .inspect_err(|error| tracing::error!("cannot flush {}: {error}", disk.config.name))
-                .is_err()
-        });
-        failures.count() == 0
+    pub async fn flush(&self, pollers: &Pollers) -> bool {
+        let mut all_flushed = true;
+        for disk in self.0.values() {
+            let flushed = match disk.device.clone() {
+                // Only a poller has a queue to it.
+                Device::VhostUser(_) => {
+                    let bdev = disk.device.bdev();
+                    let flush = pollers.all()[0].call(|| bdev.open().submit(Request::Flush));
+                    flush
+                        .await
+                        .map_err(io::Error::other)
+                        .and_then(|it| it.map_err(io::Error::other))
+                }
+                device => device.flush(),
+            };
+            if let Err(error) = flushed {
+                tracing::error!("cannot flush {}: {error}", disk.config.name);
+                all_flushed = false;
+            }
+        }
+        all_flushed
     }
 }
 
@@ -163,16 +208,24 @@ impl Disk {
         base: Option<&Disk>,
         key: &Key,
         identities: &mut Identities,
+        pollers: usize,
         undo: &mut Undo,
     ) -> Result<Self, Problem> {
         let beneath = base.map(|base| base.unit.bdev().clone());
-        let device = Device::open(config, beneath, key, identities.state_dir(), undo)?;
-        let failed = |error: std::io::Error| key.problem(&error).because((&error).into());
-        let stored =
-            config.path.as_ref().map(|path| identities.disk(path)).transpose().map_err(failed)?;
-        let identity = match (config.naa, &config.serial, stored) {
-            (Some(naa), Some(serial), _) => Identity::new(naa.0, serial.to_string()),
-            (_, _, Some(naa)) => Identity::from_random(naa.0),
+        let device = Device::open(config, beneath, key, identities, pollers, undo)?;
+        let failed = |error: io::Error| key.problem(&error).because((&error).into());
+        let stored = match (&device, &config.path) {
+            (Device::VhostUser(drive), Some(socket)) => {
+                Some(identities.drive(socket, drive.serial()))
+            }
+            (_, path) => {
+                path.as_ref().map(|path| identities.disk(path)).transpose().map_err(failed)?
+            }
+        };
+        let identity = match (config.naa, &config.serial, stored, &device) {
+            (Some(naa), Some(serial), ..) => Identity::new(naa.0, serial.to_string()),
+            (_, _, Some(naa), _) => Identity::from_random(naa.0),
+            (.., Device::Rbd(image)) => Identity::from_random(image.identity()),
             // Hosts cannot reach a base, so its identity is free.
             _ => base.map_or_else(random_identity, |base| base.unit.identity().clone()),
         };
@@ -185,6 +238,9 @@ impl Disk {
         let meter = Arc::<Meter>::default();
         let bdev = Arc::new(MeteredDisk::new(device.bdev(), meter.clone()));
         let unit = LogicalUnit::with_settings(bdev, identity, settings).map_err(failed)?;
+        if let Device::Rbd(image) = &device {
+            external::follow_resets(image, &unit);
+        }
         Ok(Self { config: config.clone(), device, unit, meter, marks: Arc::default() })
     }
 
@@ -219,6 +275,10 @@ impl Disk {
             ("read_only", new.read_only != old.read_only),
             ("serial", new.serial != old.serial),
             ("naa", new.naa != old.naa),
+            ("ceph_user", new.ceph_user != old.ceph_user),
+            ("ceph_conf", new.ceph_conf != old.ceph_conf),
+            ("ceph_options", new.ceph_options != old.ceph_options),
+            ("timeout_seconds", new.timeout_seconds != old.timeout_seconds),
         ];
         if let Some((field, _)) = fixed.iter().find(|(_, changed)| *changed) {
             return Err(key.field(field).problem(format!(

@@ -52,6 +52,7 @@ pub fn list(daemon: &Daemon, only: Option<&str>) -> Outcome {
 
 fn describe(disk: &Disk, claimed: bool) -> Value {
     let (config, geometry) = (&disk.config, disk.unit.bdev().geometry());
+    let copied = if let Device::VhostUser(drive) = &disk.device { drive.copied_bytes() } else { 0 };
     let (product_name, driver_specific) = match config.kind {
         BdevKind::Ram => ("Malloc disk", json!({})),
         BdevKind::Null => ("Null disk", json!({})),
@@ -61,6 +62,18 @@ fn describe(disk: &Disk, claimed: bool) -> Value {
         }
         BdevKind::Delay => ("delay", json!({ "delay": { "base_bdev_name": config.base } })),
         BdevKind::Srp => ("SRP disk", json!({ "srp": { "urls": config.urls } })),
+        BdevKind::VhostUser => (
+            "VirtioBlk Disk",
+            json!({ "virtio": { "type": "user", "socket": config.path, "copied_bytes": copied } }),
+        ),
+        BdevKind::Rbd => {
+            let (pool, name) =
+                config.image.as_ref().map(|image| (&image.pool, &image.name)).unzip();
+            (
+                "Ceph Rbd Disk",
+                json!({ "rbd": { "pool_name": pool, "rbd_name": name, "user_id": config.ceph_user } }),
+            )
+        }
     };
     let mib = |limit: Option<ByteSize>| limit.unwrap_or_default().0.div_ceil(1 << 20);
     let writable = !geometry.read_only;

@@ -24,6 +24,7 @@ pub struct Fio {
     target: String,
     arguments: String,
     jobs: usize,
+    environment: String,
 }
 
 impl Fio {
@@ -32,7 +33,7 @@ impl Fio {
     pub fn new(target: impl Display) -> Self {
         let target = target.to_string().replace(':', "\\:");
         assert!(!target.is_empty(), "fio would make a file of its own");
-        let fio = Self { target, arguments: String::new(), jobs: 0 };
+        let fio = Self { target, arguments: String::new(), jobs: 0, environment: String::new() };
         fio.options("ioengine=io_uring direct=1 thread=1 clocksource=clock_gettime")
     }
 
@@ -48,6 +49,11 @@ impl Fio {
             self.arguments += &format!(" '--{option}'");
         }
         self
+    }
+
+    /// Sets a variable, written `NAME=VALUE`.
+    pub fn environment(self, environment: String) -> Self {
+        Self { environment, ..self }
     }
 
     /// Adds a job, such as `bs=4k iodepth=32 size=8m`. With `filename=`, it has another target.
@@ -72,7 +78,25 @@ impl Fio {
         assert!(self.jobs > 0, "fio has no job");
         let report = NamedTempFile::with_prefix("fio-").expect("create fio's report");
         let output = format!("--output-format=json --output='{}'", report.path().display());
-        RunningFio { process: Process::spawn(format!("fio {output} {}", self.arguments)), report }
+        RunningFio {
+            process: Process::spawn(format!(
+                "env {} fio {output} {}",
+                self.environment, self.arguments
+            )),
+            report,
+        }
+    }
+
+    /// The same as [`Self::background_load`] for a LUN, through our engine, with flushes. It does
+    /// not wait.
+    #[track_caller]
+    pub fn background_load_on(urls: &[&str], size_mib: u32) -> RunningFio {
+        let mut fio =
+            Self::verified("lun").options(format!("ioengine=external:{}", fio_engine().display()));
+        fio.arguments += &format!(" '--url={}'", urls.join(" "));
+        let job =
+            format!("bsrange=4k-256k iodepth=16 size={size_mib}m verify_backlog=256 fsync=64");
+        fio.job(job).options("time_based runtime=10m").spawn()
     }
 
     /// Starts a verified mixed load that runs until [`RunningFio::stop`], on the first

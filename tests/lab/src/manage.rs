@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 
 use serde_json::{Value, json};
 
-use crate::{Daemon, sh, sh_fails};
+use crate::{Daemon, sh, sh_fails, wait_until};
 
 impl Daemon {
     /// Runs `millrace ARGUMENTS` against it, and returns the output.
@@ -43,6 +43,26 @@ impl Daemon {
             self.exchange(json!({ "id": 1, "method": method, "params": params }).to_string());
         assert!(reply.get("result").is_some(), "{method}: {reply}");
         reply["result"].take()
+    }
+
+    /// Calls a method that must fail, and returns the message.
+    #[track_caller]
+    pub fn refusal(&self, method: &str, params: Value) -> String {
+        let reply =
+            self.exchange(json!({ "id": 1, "method": method, "params": params }).to_string());
+        reply["error"]["message"].as_str().unwrap_or_else(|| panic!("{method}: {reply}")).into()
+    }
+
+    /// Waits until its bdevs have completed 1,000 more writes.
+    #[track_caller]
+    pub fn wait_for_writes(&self) {
+        let writes = || -> u64 {
+            let counts = self.call("bdev_get_iostat", json!({}));
+            let bdevs = counts["bdevs"].as_array().expect("a list");
+            bdevs.iter().filter_map(|bdev| bdev["num_write_ops"].as_u64()).sum()
+        };
+        let goal = writes() + 1000;
+        wait_until("writes to flow", || writes() >= goal);
     }
 
     /// With no rates.

@@ -69,8 +69,14 @@ impl Connection {
         }
     }
 
-    /// Queues a read from the start of `from` into `buf`, which is (part of) one from
-    /// [`Self::buffer`]. Reads end in order, so only the last of several need be awaited.
+    /// Whether the fabric can read into `buf`, and send from it, in place.
+    #[inline]
+    pub fn can_use(&self, buf: &Buf) -> bool {
+        self.0.cache.local_key(buf).is_some()
+    }
+
+    /// Queues a read from the start of `from` into `buf`, which the connection [`Self::can_use`].
+    /// Reads end in order, so only the last of several need be awaited.
     pub async fn read(&self, buf: Buf, from: RemoteSegment) -> Result<Ticket, Closed> {
         assert!(buf.len() <= from.len as usize);
         if self.path().limits.reads_issued == 0 {

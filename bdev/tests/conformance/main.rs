@@ -1,11 +1,16 @@
 //! What every back end must do, and what files must do besides.
 
+mod mock_vhost;
+mod rbd;
+mod vhost;
+
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
 use millrace_bdev::*;
+use millrace_lab::rig::eventually;
 use millrace_lab::{in_guest, sh};
 use millrace_reactor::{block_on, buffer};
 use tempfile::TempDir;
@@ -93,7 +98,7 @@ fn conforms<B: Bdev + 'static>(bdev: B, keeps_data: bool, grow: impl FnOnce(&B, 
         assert!(disk.channel.view(SIZE, block_len).is_none());
 
         grow(&bdev, 2 * SIZE);
-        assert_eq!(bdev.geometry().bytes(), 2 * SIZE);
+        eventually("the disk to grow", async || bdev.geometry().bytes() == 2 * SIZE).await;
         let across = pattern(2 * block_len);
         disk.write(SIZE - block, &across, Stability::Cached).await.unwrap();
         assert_eq!(disk.read(SIZE - block, across.len()).await, kept(&across));
