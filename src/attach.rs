@@ -59,6 +59,7 @@ impl Attach {
             let settings =
                 ConnectSettings { purpose: "attach".into(), ..ConnectSettings::default() };
             let connection = Connection::open(&urls, settings, cores).await?;
+            host::stay_resident();
             let disk = &connection.disk;
             let recovery = Some(Recovery { identity: disk.identity(), origin: origin(&urls) });
             let settings = HostSettings {

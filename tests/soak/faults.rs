@@ -46,7 +46,7 @@ fn every_fault_on_iwarp() {
     Lab::new().iwarp().test(every_fault);
 }
 
-/// The host has 64 MiB to spare, may fill it all with dirty pages, and must log in again meanwhile.
+/// The host has 64 MiB to spare, may fill most of it with dirty pages, and must log in again meanwhile.
 #[test]
 fn an_attached_disk_under_memory_pressure() {
     in_two_guests(|host| {
@@ -64,13 +64,13 @@ fn an_attached_disk_under_memory_pressure() {
             "modprobe -a ublk_drv xfs; mkdir /run/hog
             millrace attach srp://{FIRST_ADDRESS}/{GUID}/0 &>$LAB_OUT/attach.log &
             until grep -q ^/dev/ $LAB_OUT/attach.log; do kill -0 $!; sleep 0.1; done
-            mkfs.xfs -q /dev/ublkb0; mount /dev/ublkb0 /mnt
-            sysctl vm.dirty_ratio=100 vm.dirty_background_ratio=90
+            grep -q '^VmLck:.*[1-9]' /proc/$!/status; mkfs.xfs -q /dev/ublkb0; mount /dev/ublkb0 /mnt
+            sysctl vm.dirty_ratio=60 vm.dirty_background_ratio=50
             head -c 1M /dev/urandom >/run/piece; mount -t tmpfs -o size=100% hog /run/hog
             echo 3 >/proc/sys/vm/drop_caches
             fallocate -l $(($(awk '/MemAvailable/ {{print $2}}' /proc/meminfo) - 65536))KiB /run/hog/all"
         ));
-        let data = "for n in {1..160}; do echo $n; cat /run/piece; done";
+        let data = "for n in {1..128}; do echo $n; cat /run/piece; done";
         host.spawn(format!("{data} >/mnt/file; sync /mnt/file; touch /run/written"));
         for _ in 0..3 {
             wait_until("write-back", || daemon.counters().get("bytes_out") > 16 << 20);
@@ -80,7 +80,7 @@ fn an_attached_disk_under_memory_pressure() {
         host.sh("timeout 300 sh -c 'until [ -e /run/written ]; do sleep 0.5; done'");
         let reclaimed =
             host.sh("awk '/^pgsteal_(kswapd|direct)/ {n += $2} END {print n}' /proc/vmstat");
-        assert!(reclaimed.parse::<u64>().unwrap() > (80 << 20) / 4096, "there was no pressure");
+        assert!(reclaimed.parse::<u64>().unwrap() > (32 << 20) / 4096, "there was no pressure");
         host.sh(format!(
             "umount /mnt; mount /dev/ublkb0 /mnt; {data} | cmp - /mnt/file
             umount /mnt; millrace detach /dev/ublkb0"

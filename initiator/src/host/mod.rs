@@ -138,6 +138,17 @@ pub fn become_io_flusher() {
     }
 }
 
+/// Locks the code and data that the process has now. Reading them back takes memory, which may all
+/// be waiting for this process to write it out.
+pub fn stay_resident() {
+    if let Err(error) = rustix::mm::mlockall(rustix::mm::MlockAllFlags::CURRENT) {
+        warn_limited!(
+            "cannot lock the program in memory ({error}), so the device may hang when memory is \
+             short; grant CAP_IPC_LOCK"
+        );
+    }
+}
+
 /// Every task that serves a device holds one. The device has ended when all are dropped.
 type Serving = mpsc::Sender<std::convert::Infallible>;
 

@@ -14,7 +14,7 @@ const DISKS: &str = "modprobe -a virtio_blk loop xfs ext4
 
 fn start_daemon(second: &SecondGuest) {
     let paths = format!("[daemon]\nstate_dir = '{STORE}/nfs/state'");
-    let config = config(SECOND_ADDRESS).replace("[daemon]", &paths);
+    let config = config("0.0.0.0").replace("[daemon]", &paths);
     second.sh(format!(
         "mkdir -p {STORE}/{{stock,ours,nfs}}; mount -t xfs /dev/loop0 {STORE}/stock
         mount -t ext4 /dev/loop1 {STORE}/ours; mount -t xfs /dev/loop2 {STORE}/nfs
@@ -27,7 +27,7 @@ fn start_daemon(second: &SecondGuest) {
 }
 
 /// Nothing that was flushed or committed is lost, and no client but ours may see an error: one
-/// failed flush for each cut.
+/// failed flush for each cut. First its device goes, which the clients here outlast with theirs.
 pub fn cut_the_power(second: &SecondGuest, rounds: u32) {
     second.sh(format!(
         "{DISKS}; mkfs.xfs -q /dev/loop0; mkfs.ext4 -q /dev/loop1; mkfs.xfs -q /dev/loop2"
@@ -36,6 +36,11 @@ pub fn cut_the_power(second: &SecondGuest, rounds: u32) {
     let way = Way { from_device: "rxe1", from: FIRST_ADDRESS, to: SECOND_ADDRESS };
     let mut clients = Clients::connect(&way, "");
     clients.start();
+    step("the daemon's device removed", || {
+        second.sh("timeout 60 rdma link delete rxe1; rdma link add rxe1 type rxe netdev eth0");
+        clients.witnesses.iter().for_each(Witness::prod);
+        clients.wait_for_io();
+    });
     for round in 1..=rounds {
         step(&format!("power cut {round}"), || {
             thread::sleep(Duration::from_millis(fastrand::u64(..1000)));

@@ -79,21 +79,22 @@ impl Stage {
         self.clients.witnesses.iter().for_each(|witness| drop(witness.take_error()));
     }
 
-    /// Each kill finds all clients at work, and every other is followed by one more while the
-    /// daemon starts or they recover. Only the former are counted.
-    pub fn kill(&mut self, rounds: u32) {
+    /// Two kills in three find all clients at work. The other follows a kill, while the daemon
+    /// starts or they recover.
+    pub fn kill(&mut self, kills: u32) {
         let pause = |most_ms| thread::sleep(Duration::from_millis(fastrand::u64(..most_ms)));
-        for round in 0..rounds {
-            pause(200);
-            self.daemon.kill();
-            if round % 2 == 1 {
-                self.daemon.relaunch();
-                pause(1200);
-                self.daemon.kill();
+        for kill in 0..kills {
+            if kill % 3 == 1 {
+                pause(1500);
+            } else {
+                self.clients.wait_for_io();
+                pause(200);
             }
-            self.daemon.restart();
-            self.clients.wait_for_io();
+            self.daemon.kill();
+            self.daemon.relaunch();
         }
+        self.daemon.wait_until_ready();
+        self.clients.wait_for_io();
     }
 
     /// Of the stock initiator's LUN and session, and of our initiator's LUN by another host.
