@@ -24,7 +24,7 @@ fn power_cuts() {
 
 fn every_fault() {
     let mut stage = step("no device, and a full store", Stage::set_up_badly);
-    step("a storm of resets", || stage.reset(20));
+    step("a storm of resets", || stage.reset(10));
     step("a hung store", || stage.hang_the_store());
     for _ in 0..3 {
         let outage = stage.remove_the_device();

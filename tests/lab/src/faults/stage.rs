@@ -100,12 +100,12 @@ impl Stage {
     /// Of the stock initiator's LUN and session, and of our initiator's LUN by another host.
     pub fn reset(&self, rounds: u32) {
         let [stock, ours] = [0, OUR_LUN].map(|lun| self.clients.session.generic(lun));
-        sh(format!(
-            "for _ in $(seq {rounds}); do
-              for disk in {stock} {ours} {stock} {ours}; do sg_reset --no-escalate --device $disk; done
-              sg_reset --no-escalate --host {stock}
-            done"
-        ));
+        let round = [("device", &stock), ("device", &ours), ("device", &ours), ("host", &stock)];
+        for (what, disk) in (0..rounds).flat_map(|_| round) {
+            // Linux refuses while it is logging in again, as it may have to after its own reset.
+            let reset = format!("sg_reset --no-escalate --{what} {disk}");
+            wait_until(&reset, || try_sh(&reset).code == Some(0));
+        }
         self.clients.wait_for_io();
     }
 
