@@ -258,6 +258,12 @@ impl BdevConfig {
             }
         }
         self.backend(key)?;
+        if self.kind == Rbd && !is_default(&self.limits) {
+            return Err(key.field("limits").problem(
+                "an rbd bdev has no limits, since a write that waited for them could outlast a \
+                 failover; limit its hosts, or use Ceph's rbd_qos settings",
+            ));
+        }
         self.limits.check(key)?;
         ceph::check_options(&self.ceph_options, &key.field("ceph_options"))?;
         if self.serial.is_some() != self.naa.is_some() {

@@ -26,6 +26,12 @@ name = "b"
 kind = "ram"
 size = 4096
 
+[[bdev]]
+name = "d"
+kind = "rbd"
+image = "pool/space/image"
+ceph_options = { mon_host = "192.0.2.9" }
+
 [[srp]]
 name = "store"
 guid = "0002c90300a1b2c3"

@@ -14,6 +14,11 @@ use crate::{Lun, Nexus, Task, TaskAttribute};
 pub trait Link {
     /// Ends once every transfer that has been queued on the channel so far has ended.
     fn settled(&self) -> Pin<Box<dyn Future<Output = ()>>>;
+
+    /// Whether the host can still be reached. If it cannot, this may take long.
+    fn answers(&self) -> Pin<Box<dyn Future<Output = bool>>> {
+        Box::pin(async { true })
+    }
 }
 
 /// Each nexus has a task set of its own, so the two task-set functions do the same.

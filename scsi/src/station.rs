@@ -1,12 +1,13 @@
 //! One poller's share of a logical unit: its channel to the disk and its commands in flight.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
+use std::time::Duration;
 
 use millrace_bdev::Channel;
-use millrace_reactor::{Arena, WaitList, catch_up, spawn};
+use millrace_reactor::{Arena, WaitList, catch_up, sleep, spawn, timeout};
 use slab::Slab;
 
 use crate::quiesce::{Letter, Mailbox, Order, Span};
@@ -15,6 +16,8 @@ use crate::state::View;
 use crate::{Access, LogicalUnit, Nexus, TaskAttribute};
 
 const COMMANDS_AHEAD: usize = 128;
+const PATROL_PERIOD: Duration = Duration::from_millis(500);
+const ANSWER_LIMIT: Duration = Duration::from_secs(1);
 
 thread_local! {
     static STATIONS: RefCell<HashMap<*const LogicalUnit, Weak<Station>>> = RefCell::default();
@@ -129,6 +132,9 @@ impl Station {
         });
         let weak = Rc::downgrade(&station);
         STATIONS.with_borrow_mut(|all| all.insert(key, weak.clone()));
+        if unit.is_shared() {
+            spawn(Self::patrol(weak.clone()));
+        }
         spawn(async move {
             while let Ok(letter) = letters.recv().await {
                 // Every letter is taken out, since one that is left would never be answered.
@@ -140,6 +146,35 @@ impl Station {
             }
         });
         station
+    }
+
+    /// A host whose path is cut turns to another gateway, and cannot say so. So a command that is
+    /// slow, such as a long copy or one that waits for a limit, goes on only while its host answers.
+    async fn patrol(station: Weak<Self>) {
+        while let Some(mark) = station.upgrade().map(|it| it.next_serial()) {
+            sleep(PATROL_PERIOD).await;
+            let Some(station) = station.upgrade() else { return };
+            let is_slow = |it: &Entry| it.serial < mark && it.fate == Fate::Run;
+            let owners: HashSet<_> = station
+                .commands
+                .borrow()
+                .iter()
+                .filter(|(_, it)| is_slow(it))
+                .map(|(_, it)| it.owner)
+                .collect();
+            for attachment in station.attached(|it| owners.contains(&it.number)) {
+                let Some(answer) = attachment.desk.upgrade().map(|desk| desk.link.answers()) else {
+                    continue;
+                };
+                spawn(async move {
+                    if timeout(ANSWER_LIMIT, answer).await != Some(true) {
+                        attachment
+                            .station
+                            .condemn(Fate::Aborted, |it| it.owner == attachment.number);
+                    }
+                });
+            }
+        }
     }
 
     #[inline]

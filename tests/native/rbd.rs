@@ -122,9 +122,15 @@ fn a_stalled_gateways_old_writes_never_land() {
 fn a_reset_through_one_gateway_outlasts_the_writes_in_the_other() {
     let ceph = Ceph::start("memstore");
     let [first, second] = pair(&ceph, FEATURES[0]);
+    let limits = json!({ "iops": 4 });
+    assert!(
+        first
+            .refusal("bdev_set_limits", json!({ "name": "disk", "limits": limits }))
+            .contains("rbd_qos")
+    );
+    first.call("host_set", json!({ "name": "slow", "match": ["01".repeat(16)], "limits": limits }));
     block_on(async {
         let (old, new) = (host(&first).await, host(&second).await);
-        first.call("bdev_set_limits", json!({ "name": "disk", "limits": { "iops": 4 } }));
         for page in 0..16 {
             old.send(&write_page(page), &[1; 4096]).await;
         }

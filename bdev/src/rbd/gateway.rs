@@ -22,7 +22,7 @@ use crate::{Geometry, IoError, IoResult};
 
 /// A write that has waited this long for the leases goes back to its host, and is never started:
 /// the host may be about to send it elsewhere.
-const HOLD_LIMIT: Duration = Duration::from_secs(5);
+const HOLD_LIMIT: Duration = Duration::from_secs(4);
 
 pub struct Gateway {
     pub settings: RbdSettings,

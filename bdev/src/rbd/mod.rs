@@ -120,7 +120,8 @@ impl RbdDisk {
     }
 
     pub fn resume(&self, settled: Lapse) {
-        self.gateway.state().lapses_settled = settled.0;
+        let mut state = self.gateway.state();
+        state.lapses_settled = state.lapses_settled.max(settled.0);
     }
 
     /// Gives up the lease, so that the others need not wait for it to run out. Blocks briefly.

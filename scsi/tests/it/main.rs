@@ -3,6 +3,7 @@
 mod any_input;
 mod basics;
 mod cluster;
+mod gateways;
 mod host;
 mod judge;
 mod management;

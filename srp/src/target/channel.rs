@@ -53,6 +53,11 @@ impl Link for Wire {
         let connection = self.0.clone();
         Box::pin(async move { connection.settled().await })
     }
+
+    fn answers(&self) -> Pin<Box<dyn Future<Output = bool>>> {
+        let connection = self.0.clone();
+        Box::pin(async move { connection.ping().await.is_ok() })
+    }
 }
 
 impl Channel {

@@ -116,6 +116,13 @@ impl Connection {
         }
     }
 
+    /// Ends when the peer's device has acknowledged a request, or with the connection. On iWARP
+    /// only this end's device has.
+    pub async fn ping(&self) -> Result<(), Closed> {
+        self.0.room().await?;
+        self.completed(self.0.mark()).await
+    }
+
     /// A copy of `buf` in memory that has a key.
     async fn copy(&self, buf: &Buf) -> Result<(Span, Buf), Closed> {
         self.0.traffic.borrow_mut().copies += 1;
