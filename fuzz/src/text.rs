@@ -69,7 +69,8 @@ pub fn run(input: &[u8]) {
         REQUESTS => change(rest),
         IMPORT => check_import(rest),
         URL => {
-            if let Ok(url) = text.parse::<LunUrl>() {
+            // Escapes can take a long one past the limit of length.
+            if let (Ok(url), ..1000) = (text.parse::<LunUrl>(), text.len()) {
                 assert_eq!(url.to_string().parse::<LunUrl>().ok(), Some(url));
             }
             drop(text.parse::<TargetUrl>());
