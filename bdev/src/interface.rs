@@ -24,12 +24,18 @@ impl Geometry {
         self.blocks * u64::from(self.block_len)
     }
 
+    /// Whether the range is whole blocks within the disk.
+    #[inline]
+    pub(crate) fn holds(&self, offset: u64, len: u64) -> bool {
+        let whole_blocks = (offset | len) & u64::from(self.block_len - 1) == 0;
+        whole_blocks && offset.checked_add(len).is_some_and(|end| end <= self.bytes())
+    }
+
     /// Whether a disk of this shape can carry out `request`.
     #[inline]
     pub fn check(&self, request: &Request) -> IoResult {
         let (offset, len) = request.range();
-        let whole_blocks = (offset | len) & u64::from(self.block_len - 1) == 0;
-        if !whole_blocks || offset.checked_add(len).is_none_or(|end| end > self.bytes()) {
+        if !self.holds(offset, len) {
             return Err(IoError::OutOfRange);
         }
         match request {
@@ -175,6 +181,16 @@ pub trait Channel {
     /// The disk's own memory for a range, if it can be read in place.
     fn view(&self, _offset: u64, _len: usize) -> Option<Buf> {
         None
+    }
+
+    /// Offers `take` a [`Self::view`], and counts as a read only if it says yes.
+    fn lend(&self, offset: u64, len: usize, take: &mut dyn FnMut(Buf) -> bool) -> bool {
+        self.view(offset, len).is_some_and(take)
+    }
+
+    /// Carries out a stable write within the call, if the disk can. If not, nothing has changed.
+    fn store(&self, _offset: u64, _buf: &Buf) -> bool {
+        false
     }
 
     /// The cache whose buffers this channel can use with no copy, if that is not true of all. It

@@ -60,6 +60,15 @@ impl MeteredChannel {
         operation.end(kind, len, result.is_ok());
         result
     }
+
+    /// For I/O that ends within `attempt`, and so cannot wait for its turn.
+    #[inline]
+    fn at_once<T>(&self, kind: Kind, len: usize, attempt: impl FnOnce() -> Option<T>) -> Option<T> {
+        if self.gauge.is_limited() {
+            return None;
+        }
+        attempt().inspect(|_| self.gauge.count(kind, len as u64, true))
+    }
 }
 
 impl Channel for MeteredChannel {
@@ -82,11 +91,17 @@ impl Channel for MeteredChannel {
     }
 
     fn view(&self, offset: u64, len: usize) -> Option<Buf> {
-        // A view cannot wait for its turn.
-        if self.gauge.is_limited() {
-            return None;
-        }
-        self.base.view(offset, len).inspect(|_| self.gauge.count(Kind::Read, len as u64, true))
+        self.at_once(Kind::Read, len, || self.base.view(offset, len))
+    }
+
+    fn lend(&self, offset: u64, len: usize, take: &mut dyn FnMut(Buf) -> bool) -> bool {
+        let lend = || self.base.view(offset, len).is_some_and(take).then_some(());
+        self.at_once(Kind::Read, len, lend).is_some()
+    }
+
+    fn store(&self, offset: u64, buf: &Buf) -> bool {
+        let store = || self.base.store(offset, buf).then_some(());
+        self.at_once(Kind::Write, buf.len(), store).is_some()
     }
 
     fn buffers(&self) -> Option<Rc<BufferCache>> {

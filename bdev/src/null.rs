@@ -68,4 +68,8 @@ impl Channel for NullChannel {
         (offset.checked_add(len as u64)? <= self.disk.geometry().bytes())
             .then(|| zeroes.slice(..len))
     }
+
+    fn store(&self, offset: u64, buf: &Buf) -> bool {
+        self.disk.geometry().holds(offset, buf.len() as u64)
+    }
 }

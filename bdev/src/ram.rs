@@ -118,6 +118,13 @@ impl RamChannel {
         }
     }
 
+    #[inline]
+    fn write(&self, offset: u64, buf: &Buf) {
+        self.each_piece(offset, buf.len(), |piece, at| {
+            piece.copy_from(&buf.slice(at..at + piece.len()));
+        });
+    }
+
     async fn zero(self: Rc<Self>, mut offset: u64, len: u64) -> IoResult {
         let end = offset + len;
         loop {
@@ -142,11 +149,7 @@ impl Channel for RamChannel {
             Request::Read { offset, buf } => {
                 self.each_piece(offset, buf.len(), |piece, at| buf.slice(at..).copy_from(&piece));
             }
-            Request::Write { offset, buf, .. } => {
-                self.each_piece(offset, buf.len(), |piece, at| {
-                    piece.copy_from(&buf.slice(at..at + piece.len()));
-                })
-            }
+            Request::Write { offset, buf, .. } => self.write(offset, &buf),
             Request::Flush => {}
             Request::Discard { offset, len } | Request::WriteZeroes { offset, len } => {
                 return Pending::spawn(move || self.zero(offset, len));
@@ -157,5 +160,10 @@ impl Channel for RamChannel {
 
     fn view(&self, offset: u64, len: usize) -> Option<Buf> {
         self.piece(offset, len).filter(|piece| piece.len() == len)
+    }
+
+    fn store(&self, offset: u64, buf: &Buf) -> bool {
+        let fits = self.disk.geometry().holds(offset, buf.len() as u64);
+        fits.then(|| self.write(offset, buf)).is_some()
     }
 }

@@ -29,7 +29,7 @@ const PATIENCE: Duration = Duration::from_micros(200);
 /// A spinning poller still offers its core this often, in case its peer shares it.
 const SPIN_STRETCH: Duration = Duration::from_micros(20);
 
-/// This many tasks in one turn mean a deep queue. Kernel threads then have work for every core,
+/// This many tasks or completions in one turn mean a deep queue. Kernel threads then have work for every core,
 /// and are placed better around a poller that sleeps than around one that yields.
 const CROWD: usize = 8;
 const CROWD_MEMORY: Duration = Duration::from_millis(10);
@@ -68,6 +68,14 @@ pub async fn catch_up() {
         if !core::with(|core| core.run_loop.had_arrivals.get()) {
             return;
         }
+    }
+}
+
+/// Says how many completions or tasks came together, from which the poller judges its load.
+#[inline]
+pub fn note_batch(len: usize) {
+    if len >= CROWD {
+        core::with(|core| core.run_loop.crowded_until.set(crate::now() + CROWD_MEMORY));
     }
 }
 
@@ -195,9 +203,7 @@ impl Reactor {
         core.run_loop.had_arrivals.set(worked);
         worked |= core.ring.reap();
         let polled = core.tasks.run(core.inbox.id);
-        if polled >= CROWD {
-            core.run_loop.crowded_until.set(crate::now() + CROWD_MEMORY);
-        }
+        note_batch(polled);
         worked |= polled > 0;
         self.flush();
         worked || core.tasks.any_ready()

@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod at_once;
 pub mod cdb;
 mod commands;
 mod context;

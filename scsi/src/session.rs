@@ -39,7 +39,7 @@ pub enum TaskResponse {
 }
 
 /// Stays on the poller that opened it.
-pub struct Session(Rc<Desk>);
+pub struct Session(pub(crate) Rc<Desk>);
 
 /// The part of a session that stations can reach.
 pub(crate) struct Desk {

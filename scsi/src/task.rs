@@ -230,13 +230,8 @@ impl Seat {
     /// The command, if there is plainly nothing in its way.
     #[inline(always)]
     fn admit_at_once(&self, cdb: &Cdb, len: usize) -> Option<&'static Command> {
-        let command = commands::find(cdb).ok()?;
-        let is_clear = self.attribute == TaskAttribute::Simple
-            && self.attachment.barriers.get() == 0
-            && self.fate() == Fate::Run
-            && self.attachment.view().grants.contains(command.needs)
-            && command.check(cdb, len).is_ok();
-        is_clear.then_some(command)
+        let is_plain = self.attribute == TaskAttribute::Simple && self.fate() == Fate::Run;
+        self.attachment.admits(&self.attachment.view(), cdb, len).filter(|_| is_plain)
     }
 
     async fn admit(&self, cdb: &Cdb, len: usize) -> Result<&'static Command, Stop> {

@@ -53,8 +53,8 @@ pub struct Time {
 
 impl Time {
     pub(super) fn now() -> Self {
-        let now = rustix::time::clock_gettime(rustix::time::ClockId::Realtime);
-        Self { seconds: now.tv_sec, nanoseconds: u32::try_from(now.tv_nsec).unwrap_or(0) }
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Self { seconds: now.as_secs().cast_signed(), nanoseconds: now.subsec_nanos() }
     }
 
     pub(super) fn in_nanoseconds(self) -> u64 {

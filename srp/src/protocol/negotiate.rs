@@ -23,6 +23,12 @@ pub struct Terms {
 }
 
 impl Terms {
+    /// Where an IU's immediate data lies, if that was agreed and the IU holds all of it.
+    #[inline]
+    pub fn immediate_offset_in(&self, iu_len: usize, data_len: usize) -> Option<usize> {
+        self.immediate_offset.filter(|offset| offset + data_len <= iu_len)
+    }
+
     pub fn shape(&self) -> QueueShape {
         QueueShape {
             // One more than was granted, so that an overrun arrives and is seen.

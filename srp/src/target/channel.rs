@@ -139,6 +139,12 @@ impl Channel {
             return Err(Malformed("it was sent with no credit left"));
         }
         match iu {
+            InitiatorIu::Command(command) if command::at_once(self, &command, &message) => {
+                // The receive goes back ahead of its credit.
+                drop(message);
+                let good = self.with_credits(Response { tag: command.tag, ..Response::default() });
+                self.connection.send_at_once(good.encode(&mut [0; Response::MAX_SENT_LEN]));
+            }
             InitiatorIu::Command(command) => {
                 let in_iu = |descriptor| {
                     matches!(descriptor, Descriptor::Listed { .. } | Descriptor::Immediate { .. })
@@ -173,9 +179,14 @@ impl Channel {
     }
 
     #[inline]
-    pub async fn respond(&self, response: Response<'_>) {
+    fn with_credits<'a>(&self, response: Response<'a>) -> Response<'a> {
         self.credits.release();
-        let response = Response { credits: self.credits.grant().cast_signed(), ..response };
+        Response { credits: self.credits.grant().cast_signed(), ..response }
+    }
+
+    #[inline]
+    pub async fn respond(&self, response: Response<'_>) {
+        let response = self.with_credits(response);
         let _ = self.connection.send(response.encode(&mut [0; Response::MAX_SENT_LEN])).await;
     }
 

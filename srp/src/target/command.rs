@@ -1,12 +1,48 @@
 //! One request, top to bottom.
 
 use millrace_meter::{Kind, Wait};
-use millrace_scsi::{Outcome, Status, Task, TaskResponse};
+use millrace_scsi::{Outcome, Status, Task, TaskAttribute, TaskResponse};
 use millrace_transport::Message;
 
-use super::channel::InFlight;
+use super::channel::{Channel, InFlight};
 use super::transfer::Data;
-use crate::protocol::{Command, Response, ResponseCode, TaskManagement};
+use crate::protocol::{Command, Descriptor, Response, ResponseCode, TaskManagement};
+
+/// Carries out a read or write that need wait for nothing, all but its response, for which there is
+/// then room. False, with nothing changed, for any other command.
+#[inline]
+pub(super) fn at_once(channel: &Channel, command: &Command, message: &Message) -> bool {
+    let Channel { connection, session, gauge, counters, terms, .. } = channel;
+    let Command { lun, ref cdb, attribute, .. } = *command;
+    if attribute != TaskAttribute::Simple || gauge.is_limited() || !connection.has_room_for(2) {
+        return false;
+    }
+    match (command.data_out, command.data_in) {
+        (Descriptor::None, Descriptor::Direct(to)) => {
+            let send = &mut |data| connection.try_write(data, to).is_ok();
+            if !session.read_at_once(lun, cdb, to.len as usize, send) {
+                return false;
+            }
+            let counters = &mut *counters.borrow_mut();
+            counters.direct += 1;
+            counters.bytes_in += u64::from(to.len);
+            gauge.count(Kind::Read, to.len.into(), true);
+        }
+        (Descriptor::Immediate { len }, Descriptor::None) => {
+            let Some(at) = terms.immediate_offset_in(message.len(), len as usize) else { return false };
+            if !session.write_at_once(lun, cdb, &message.payload().slice(at..at + len as usize)) {
+                return false;
+            }
+            let counters = &mut *counters.borrow_mut();
+            counters.immediate += 1;
+            counters.bytes_out += u64::from(len);
+            gauge.count(Kind::Write, len.into(), true);
+        }
+        _ => return false,
+    }
+    counters.borrow_mut().commands += 1;
+    true
+}
 
 /// `message` is kept only if it holds the command's data or table.
 pub(super) async fn execute(

@@ -95,8 +95,8 @@ impl<'a> Data<'a> {
                 }
                 Descriptor::Immediate { .. } => {
                     channel.counters.borrow_mut().immediate += 1;
-                    let fits = |at: &usize| message.is_some_and(|it| at + cursor.len <= it.len());
-                    self.immediate = channel.terms.immediate_offset.filter(fits);
+                    let iu_len = message.map_or(0, Message::len);
+                    self.immediate = channel.terms.immediate_offset_in(iu_len, cursor.len);
                     if self.immediate.is_none() {
                         return Err(expel(channel, "its immediate data is missing or not agreed"));
                     }

@@ -25,6 +25,19 @@ impl Connection {
         self.0.with_room(|| self.0.push_send(message, Span::EMPTY, None, None))
     }
 
+    /// Whether this many requests can be queued without waiting.
+    #[inline]
+    pub fn has_room_for(&self, requests: u64) -> bool {
+        self.is_open() && self.0.sends.borrow().room() >= requests
+    }
+
+    /// [`Self::send`], for a caller who has seen that there is room.
+    #[inline]
+    pub fn send_at_once(&self, message: &[u8]) {
+        assert!(self.0.sends.borrow().has_room());
+        self.0.push_send(message, Span::EMPTY, None, None);
+    }
+
     /// Queues one message: a copy of `head`, at most [`SMALL_MESSAGE_LEN`] bytes, then `body`.
     /// `invalidate` is a key of the peer's that it revokes on arrival.
     pub async fn send_with(
@@ -61,7 +74,7 @@ impl Connection {
     #[inline]
     pub fn try_write(&self, buf: Buf, to: RemoteSegment) -> Result<(), Buf> {
         match self.0.cache.local_key(&buf) {
-            Some(key) if self.is_open() && self.0.sends.borrow().has_room() => {
+            Some(key) if self.has_room_for(1) => {
                 self.0.push_write(span(&buf, key), buf, to);
                 Ok(())
             }

@@ -52,8 +52,13 @@ impl SendQueue {
     }
 
     #[inline]
+    pub fn room(&self) -> u64 {
+        self.depth - (self.queued - self.reaped)
+    }
+
+    #[inline]
     pub fn has_room(&self) -> bool {
-        self.queued - self.reaped < self.depth
+        self.room() > 0
     }
 
     /// Only before the first request.

@@ -145,7 +145,8 @@ impl Drop for Reservation {
 impl CompletionQueue {
     async fn new(device: &'static Device, at_least: usize) -> io::Result<Rc<Self>> {
         let entries = ENTRIES.min(device.facts.max_completions).max(at_least);
-        let core = rustix::thread::sched_getcpu();
+        // SAFETY: takes no argument. Unlike rustix's, this call works under valgrind.
+        let core = usize::try_from(unsafe { libc::sched_getcpu() }).unwrap_or(0);
         let raw = Arc::new(HOUSEKEEPING.run(move || RawQueue::new(device, entries, core)).await?);
         let (_stops_alarm, stop) = oneshot::channel();
         let queue = Rc::new(Self {
@@ -186,13 +187,17 @@ fn fault(status: ibv_wc_status::Type) -> Fault {
 
 impl Source for CompletionQueue {
     fn poll(&self) -> bool {
+        let mut count = 0;
         self.raw.poll(|completion| {
+            count += 1;
             let outcome = match completion.status {
                 ibv_wc_status::IBV_WC_SUCCESS => Ok(completion.byte_len),
                 status => Err(fault(status)),
             };
             self.switchboard.complete(completion.wr_id, outcome);
-        })
+        });
+        millrace_reactor::note_batch(count);
+        count > 0
     }
 
     fn arm(&self) {
