@@ -17,6 +17,7 @@ mod portmap;
 mod rpc;
 mod server;
 mod service;
+mod spare;
 mod status;
 mod store;
 mod usage;

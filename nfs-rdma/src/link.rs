@@ -12,7 +12,7 @@ use millrace_meter::Wait;
 use millrace_reactor::{Buf, BufferCache, Semaphore};
 use millrace_transport::Connection;
 
-use crate::fs::{Peer, Writer};
+use crate::fs::{LastAdmission, Peer, Writer};
 use crate::hosts::{Host, Seat};
 use crate::service::Service;
 use crate::usage::Usage;
@@ -25,6 +25,7 @@ pub enum Fabric {
     Tcp {
         /// The pooled bytes that it may hold, so that a stalled client starves no other.
         quota: Semaphore,
+        buffers: Rc<BufferCache>,
         /// Where NFS listens, at the address that this client called.
         service: SocketAddr,
     },
@@ -35,6 +36,7 @@ pub struct Link {
     pub peer: Peer,
     pub usage: Rc<Usage>,
     pub writer: Writer,
+    pub admission: LastAdmission,
     /// The version 4 sessions that have used it, latest first.
     sessions: RefCell<VecDeque<SessionId>>,
     seat: Seat,
@@ -52,6 +54,7 @@ impl Link {
             peer,
             usage,
             writer: Writer::default(),
+            admission: LastAdmission::default(),
             sessions: RefCell::default(),
             seat,
             fabric,
@@ -83,16 +86,33 @@ impl Link {
     }
 
     /// A buffer that this connection can send without a copy. Wait for one only while holding none.
+    #[inline]
     pub async fn buffer(&self, len: usize) -> io::Result<Buf> {
-        self.usage.host.waiting_for(Wait::Buffer, self.take_buffer(len)).await
+        match self.try_buffer(len) {
+            Some(buf) => Ok(buf),
+            None => {
+                Box::pin(self.usage.host.waiting_for(Wait::Buffer, self.take_buffer(len))).await
+            }
+        }
+    }
+
+    #[inline]
+    fn try_buffer(&self, len: usize) -> Option<Buf> {
+        match &self.fabric {
+            Fabric::Rdma(connection) => connection.try_buffer(len),
+            Fabric::Tcp { quota, buffers, .. } => {
+                let permit = quota.try_acquire(BufferCache::footprint(len))?;
+                buffers.try_take(len).inspect(|buf| buf.charge(permit))
+            }
+        }
     }
 
     async fn take_buffer(&self, len: usize) -> io::Result<Buf> {
         match &self.fabric {
             Fabric::Rdma(connection) => connection.buffer(len).await.map_err(io::Error::other),
-            Fabric::Tcp { quota, .. } => {
+            Fabric::Tcp { quota, buffers, .. } => {
                 let permit = quota.acquire(BufferCache::footprint(len)).await;
-                millrace_reactor::buffer(len).await.inspect(|buf| buf.charge(permit))
+                buffers.take(len).await.inspect(|buf| buf.charge(permit))
             }
         }
     }

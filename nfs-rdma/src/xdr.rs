@@ -28,33 +28,40 @@ pub struct Decoder<'a> {
 }
 
 impl<'a> Decoder<'a> {
+    #[inline]
     pub fn new(bytes: &'a [u8]) -> Self {
         Self { rest: bytes, len: bytes.len() }
     }
 
+    #[inline]
     pub fn position(&self) -> usize {
         self.len - self.rest.len()
     }
 
+    #[inline]
     pub fn rest(&self) -> &'a [u8] {
         self.rest
     }
 
     /// A fixed-length opaque whose length is a multiple of four.
+    #[inline]
     pub fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
         let (head, rest) = self.rest.split_first_chunk().ok_or(Malformed)?;
         self.rest = rest;
         Ok(*head)
     }
 
+    #[inline]
     pub fn u32(&mut self) -> Result<u32> {
         self.array().map(u32::from_be_bytes)
     }
 
+    #[inline]
     pub fn u64(&mut self) -> Result<u64> {
         self.array().map(u64::from_be_bytes)
     }
 
+    #[inline]
     pub fn bool(&mut self) -> Result<bool> {
         match self.u32()? {
             0 => Ok(false),
@@ -64,11 +71,13 @@ impl<'a> Decoder<'a> {
     }
 
     /// A length or an element count, of at most `max`.
+    #[inline]
     pub fn count(&mut self, max: usize) -> Result<usize> {
         Some(self.u32()? as usize).filter(|&count| count <= max).ok_or(Malformed)
     }
 
     /// `len` bytes and their padding.
+    #[inline]
     pub fn bytes(&mut self, len: usize) -> Result<&'a [u8]> {
         let (head, rest) = self.rest.split_at_checked(padded(len)).ok_or(Malformed)?;
         self.rest = rest;
@@ -76,16 +85,19 @@ impl<'a> Decoder<'a> {
     }
 
     /// A variable-length opaque or string of at most `max` bytes.
+    #[inline]
     pub fn opaque_up_to(&mut self, max: usize) -> Result<&'a [u8]> {
         let len = self.count(max)?;
         self.bytes(len)
     }
 
     /// A variable-length opaque or string that only the message bounds.
+    #[inline]
     pub fn opaque(&mut self) -> Result<&'a [u8]> {
         self.opaque_up_to(self.rest.len())
     }
 
+    #[inline]
     pub fn optional<T>(&mut self, item: impl FnOnce(&mut Self) -> Result<T>) -> Result<Option<T>> {
         self.bool()?.then(|| item(self)).transpose()
     }
@@ -97,48 +109,70 @@ pub struct Encoder {
 }
 
 impl Encoder {
-    pub fn with_capacity(capacity: usize) -> Self {
-        Self { bytes: Vec::with_capacity(capacity) }
+    /// One whose memory [`Self::recycle`] can keep for the next.
+    #[inline]
+    pub fn recycled() -> Self {
+        Self { bytes: crate::spare::take() }
     }
 
+    #[inline]
+    pub fn recycle(self) {
+        crate::spare::give_back(self.bytes);
+    }
+
+    #[inline]
     pub fn position(&self) -> usize {
         self.bytes.len()
     }
 
+    #[inline]
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes
     }
 
+    #[inline]
     pub fn into_bytes(self) -> Vec<u8> {
         self.bytes
     }
 
+    #[inline]
     pub fn truncate(&mut self, position: usize) {
         self.bytes.truncate(position);
     }
 
     /// Bytes that are XDR already.
+    #[inline]
     pub fn raw(&mut self, bytes: &[u8]) -> &mut Self {
         self.bytes.extend_from_slice(bytes);
         self
     }
 
+    #[inline]
     pub fn u32(&mut self, value: u32) -> &mut Self {
         self.raw(&value.to_be_bytes())
     }
 
+    #[inline]
     pub fn u64(&mut self, value: u64) -> &mut Self {
         self.raw(&value.to_be_bytes())
     }
 
+    #[inline]
     pub fn bool(&mut self, value: bool) -> &mut Self {
         self.u32(value.into())
     }
 
+    #[inline]
     pub fn count(&mut self, count: usize) -> &mut Self {
         self.u32(word(count))
     }
 
+    #[inline]
+    pub fn words<const N: usize>(&mut self, words: [u32; N]) -> &mut Self {
+        self.raw(words.map(u32::to_be_bytes).as_flattened())
+    }
+
+    #[inline]
     pub fn opaque(&mut self, bytes: &[u8]) -> &mut Self {
         self.count(bytes.len()).raw(bytes).raw(padding(bytes.len()))
     }
@@ -161,6 +195,7 @@ impl Encoder {
     }
 
     /// Overwrites the word at `position`, whose value was not known when it was written.
+    #[inline]
     pub fn patch(&mut self, position: usize, value: u32) {
         self.bytes[position..position + 4].copy_from_slice(&value.to_be_bytes());
     }

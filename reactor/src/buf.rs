@@ -1,7 +1,7 @@
 //! Counted handles on pieces of a region.
 
 use std::cell::{Cell, RefCell};
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::{fmt, ptr};
@@ -232,9 +232,21 @@ impl Buf {
     }
 
     pub fn to_vec(&self) -> Vec<u8> {
-        let mut bytes = vec![0; self.len];
-        self.read(0, &mut bytes);
+        let mut bytes = Vec::new();
+        self.append_to(&mut bytes, 0..self.len);
         bytes
+    }
+
+    #[inline]
+    #[track_caller]
+    pub fn append_to(&self, bytes: &mut Vec<u8>, range: Range<usize>) {
+        let (from, len) = (self.at(range.start, range.len()), range.len());
+        bytes.reserve(len);
+        // SAFETY: `at` checks the range, and the copy fills what has just been reserved.
+        unsafe {
+            ptr::copy_nonoverlapping(from, bytes.as_mut_ptr().add(bytes.len()), len);
+            bytes.set_len(bytes.len() + len);
+        }
     }
 
     /// Keeps `permit` until the memory returns to its cache.

@@ -39,7 +39,7 @@ pub use pollers::{Placement, Poller, PollerGone, PollerSettings, Pollers, StartE
 pub use region::{DomainId, MemoryKey, PAGE_LEN, Region};
 pub use run_loop::{Idling, Reactor, Source, Stats, block_on, catch_up, note_batch, stats, watch};
 pub use task::{spawn, spawn_with, yield_now};
-pub use timer::{Sleep, now, sleep, sleep_until, timeout};
+pub use timer::{Sleep, now, sleep, sleep_until, timeout, turn};
 #[doc(hidden)]
 pub use tracing;
 pub use wait::{Permit, Semaphore, WaitList};

@@ -14,6 +14,7 @@ type Key = (Instant, u64);
 
 pub(crate) struct Timers {
     now: Cell<Instant>,
+    turns: Cell<u64>,
     serial: Cell<u64>,
     /// Sorted. Unlike a tree it allocates nothing once it has grown.
     pending: RefCell<VecDeque<(Key, Waker)>>,
@@ -22,7 +23,7 @@ pub(crate) struct Timers {
 impl Timers {
     pub fn new() -> Self {
         let pending = RefCell::new(VecDeque::with_capacity(256));
-        Self { now: Cell::new(Instant::now()), serial: Cell::new(0), pending }
+        Self { now: Cell::new(Instant::now()), turns: Cell::new(0), serial: Cell::new(0), pending }
     }
 
     /// Reads the clock and wakes the timers that are due.
@@ -30,6 +31,7 @@ impl Timers {
     pub fn advance(&self) -> Instant {
         let now = Instant::now();
         self.now.set(now);
+        self.turns.set(self.turns.get() + 1);
         while self.next_deadline().is_some_and(|deadline| deadline <= now) {
             let due = self.pending.borrow_mut().pop_front();
             due.into_iter().for_each(|(_, waker)| waker.wake());
@@ -51,6 +53,13 @@ impl Timers {
 #[inline]
 pub fn now() -> Instant {
     core::try_with(|core| core.timers.now.get()).unwrap_or_else(Instant::now)
+}
+
+/// Tells this turn of this reactor from every other. Messages and I/O completions are taken in
+/// only at the start of a turn.
+#[inline]
+pub fn turn() -> (u32, u64) {
+    core::with(|core| (core.inbox.id, core.timers.turns.get()))
 }
 
 /// Ends in the first turn that starts at or after its deadline.

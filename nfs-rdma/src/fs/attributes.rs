@@ -117,6 +117,12 @@ impl Attributes {
         }
     }
 
+    /// With the changes that have been noted since they were fetched counted in.
+    #[inline]
+    pub(super) fn recounted(&self) -> Self {
+        Self { version: versions::version(self.device, self.inode, self.changed), ..*self }
+    }
+
     /// Call it after changing the file.
     pub(super) fn note_change(&self) {
         versions::note_change(self.device, self.inode);

@@ -1,9 +1,10 @@
 //! The bounded cache of open files.
 //!
-//! A node leaves only when no request holds it, so it is closed here and never on a poller; and
-//! only when it is clean, because closing a dirty file could lose the news of a failed write.
+//! A node leaves only when no request holds it, so that it is closed here, where that may block;
+//! and only when it is clean, because closing a dirty file could lose the news of a failed write.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use hashlink::LinkedHashMap;
@@ -11,13 +12,14 @@ use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 
 use super::node::Node;
-use super::volume::Volume;
+use super::volume::{POOL, Volume};
 use super::{File, FileSystem, Handle, Kind};
 use crate::status::Status;
 
 const SHARDS: usize = 16;
 const MAX_NODES: u64 = 8192;
-/// A node has up to three descriptors, and nodes get less than half of the process's.
+/// A node has up to three descriptors, and the cache can be a quarter over its capacity. So nodes
+/// get less than half of the process's.
 const DESCRIPTORS_PER_NODE: u64 = 8;
 
 /// Least recently used first.
@@ -26,6 +28,9 @@ type Shard = Mutex<LinkedHashMap<Handle, Arc<Node>>>;
 pub struct NodeCache {
     shards: [Shard; SHARDS],
     shard_capacity: usize,
+    trimming: AtomicBool,
+    /// Whether trimming has fallen behind.
+    overfull: AtomicBool,
     /// Each [`Pin`] holds a clone.
     pins: Arc<()>,
 }
@@ -64,6 +69,8 @@ impl NodeCache {
         Self {
             shards: Default::default(),
             shard_capacity: (nodes.unwrap_or(0) / SHARDS).max(1),
+            trimming: AtomicBool::new(false),
+            overfull: AtomicBool::new(false),
             pins: Arc::default(),
         }
     }
@@ -72,25 +79,21 @@ impl NodeCache {
         &self.shards[usize::from(handle.signature().to_le_bytes()[0]) % SHARDS]
     }
 
-    pub fn get(&self, handle: &Handle, volume: &Arc<Volume>) -> Option<Arc<Node>> {
-        let node = self.shard(handle).lock().to_back(handle)?.clone();
+    #[inline]
+    pub fn get(&self, handle: &Handle, volume: *const Volume) -> Option<Arc<Node>> {
+        let mut shard = self.shard(handle).lock();
+        let node = shard.to_back(handle).filter(|node| Arc::as_ptr(&node.volume) == volume)?;
         node.used.store(true, Relaxed);
-        Arc::ptr_eq(&node.volume, volume).then_some(node)
+        Some(node.clone())
+    }
+
+    /// If so, files may be opened only after [`FileSystem::make_room`].
+    pub fn is_overfull(&self) -> bool {
+        self.overfull.load(Relaxed)
     }
 
     fn all(&self) -> impl Iterator<Item = Arc<Node>> {
         self.shards.iter().flat_map(|shard| shard.lock().values().cloned().collect::<Vec<_>>())
-    }
-
-    /// Caches `node`, or returns the one that got there first, if nothing need be closed for it.
-    pub fn adopt_if_room(&self, node: Node) -> Option<Arc<Node>> {
-        let mut shard = self.shard(&node.handle).lock();
-        if let Some(known) = shard.to_back(&node.handle) {
-            return Arc::ptr_eq(&known.volume, &node.volume).then(|| known.clone());
-        }
-        let node = (shard.len() < self.shard_capacity).then(|| Arc::new(node))?;
-        shard.insert(node.handle, node.clone());
-        Some(node)
     }
 
     /// Closes `handle`'s node if nobody holds it and `allowed` agrees.
@@ -105,23 +108,55 @@ impl NodeCache {
 }
 
 impl FileSystem {
-    /// Caches `node`, or returns the one that got there first. Blocks.
-    pub(super) fn adopt(&self, node: Node) -> Arc<Node> {
-        let mut shard = self.nodes.shard(&node.handle).lock();
+    /// Caches `node`, or returns the one that got there first. Others are closed in the background.
+    pub(super) fn adopt(self: &Arc<Self>, node: Node) -> Arc<Node> {
+        let cache = &self.nodes;
+        let mut shard = cache.shard(&node.handle).lock();
         let known = shard.to_back(&node.handle);
         if let Some(known) = known.filter(|known| Arc::ptr_eq(&known.volume, &node.volume)) {
             return known.clone();
         }
         let node = Arc::new(node);
         let outdated = shard.insert(node.handle, node.clone());
-        let excess = shard.len().saturating_sub(self.nodes.shard_capacity);
-        // Syncing another export's file could make this one wait for a disk that is not its own.
-        let cheap = |old: &Node| !old.is_dirty() || Arc::ptr_eq(&old.volume, &node.volume);
-        let oldest = shard.values().filter(|old| is_unheld(old) && cheap(old));
-        let victims: Vec<_> = oldest.take(excess.min(2)).cloned().collect();
+        let excess = shard.len().saturating_sub(cache.shard_capacity);
         drop(shard);
-        outdated.into_iter().chain(victims).for_each(|victim| self.retire(victim));
+        if let Some(outdated) = outdated {
+            let fs = self.clone();
+            POOL.detach(move || fs.retire(outdated));
+        }
+        if excess > cache.shard_capacity / 4 {
+            cache.overfull.store(true, Relaxed);
+        }
+        if excess > 0 && !cache.trimming.swap(true, Relaxed) {
+            let fs = self.clone();
+            POOL.detach(move || {
+                fs.trim(|node| !node.is_dirty());
+                fs.nodes.trimming.store(false, Relaxed);
+            });
+        }
         node
+    }
+
+    /// For a request on `volume` that may open a file. Blocks if the cache is overfull.
+    pub(super) fn make_room(&self, volume: &Arc<Volume>) {
+        if self.nodes.is_overfull() {
+            // Syncing another export's file could make this one wait for a disk that is not its own.
+            self.trim(|node| !node.is_dirty() || Arc::ptr_eq(&node.volume, volume));
+            self.nodes.overfull.store(false, Relaxed);
+        }
+    }
+
+    /// Closes the oldest nodes that are `cheap` to close, until an eighth of each shard is free.
+    fn trim(&self, cheap: impl Fn(&Node) -> bool) {
+        let goal = self.nodes.shard_capacity - self.nodes.shard_capacity / 8;
+        for shard in &self.nodes.shards {
+            let victims: Vec<_> = {
+                let shard = shard.lock();
+                let oldest = shard.values().filter(|old| is_unheld(old) && cheap(old));
+                oldest.take(shard.len().saturating_sub(goal)).cloned().collect()
+            };
+            victims.into_iter().for_each(|victim| self.retire(victim));
+        }
     }
 
     fn retire(&self, node: Arc<Node>) {

@@ -98,7 +98,7 @@ impl File {
         if name.is_dots() {
             return Err(Status::Exists);
         }
-        self.unblock(move |directory| {
+        self.run(self.is_within_reach(), move |directory| {
             loop {
                 let outcome = match (directory.create_now(&name, &new, changes), &new) {
                     (Err(Status::Exists), NewFile::Regular(collision)) => {

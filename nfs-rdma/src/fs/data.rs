@@ -49,26 +49,32 @@ pub struct Written {
 pub struct Writer(OnceCell<Personality>);
 
 impl File {
+    #[inline]
     async fn personality<'a>(&self, writer: &'a Writer) -> Result<Option<&'a Personality>> {
         if self.grant.identity.is_root() || self.grant.identity.is_daemon() {
             return Ok(None);
         }
         if writer.0.get().is_none() {
             let record = Personality::recorder();
-            let _ = writer.0.set(self.unblock(|_| Ok(Identity::nobody().act(record)?)).await?);
+            let recorded = Box::pin(self.unblock(|_| Ok(Identity::nobody().act(record)?)));
+            let _ = writer.0.set(recorded.await?);
         }
         Ok(writer.0.get())
     }
 
     /// Reads up to `count` bytes into a buffer from `allocate`, which is asked for no more than
     /// the file holds.
+    #[inline]
     pub async fn read(
         &self,
         offset: u64,
         count: usize,
         allocate: impl AsyncFnOnce(usize) -> Result<Buf>,
     ) -> Result<Read> {
-        let attributes = self.authorize(Direction::Read).await?;
+        let attributes = match self.authorize_at_once(Direction::Read) {
+            Some(attributes) => attributes,
+            None => Box::pin(self.authorize(Direction::Read)).await?,
+        };
         let left = usize::try_from(attributes.size.saturating_sub(offset)).unwrap_or(usize::MAX);
         let wanted = count.min(MAX_TRANSFER).min(left);
         if wanted == 0 {
@@ -81,6 +87,7 @@ impl File {
         Ok(Read { data, at_end: len == left || len == 0, attributes })
     }
 
+    #[inline]
     pub async fn write(
         &self,
         writer: &Writer,
@@ -88,7 +95,9 @@ impl File {
         data: Option<Buf>,
         stability: Stability,
     ) -> Result<Written> {
-        self.authorize(Direction::Write).await?;
+        if self.authorize_at_once(Direction::Write).is_none() {
+            Box::pin(self.authorize(Direction::Write)).await?;
+        }
         // Both are read first: a failure from here on may have taken this write with it.
         let (verifier, failures) = (self.fs.write_verifier(), self.node.sync_failures());
         let len = match data {
@@ -100,7 +109,7 @@ impl File {
             return Ok(Written { len, stability: Stability::Stable, verifier });
         }
         if stability == Stability::Stable {
-            self.unblock(move |file| file.sync_since(failures)).await?;
+            Box::pin(self.unblock(move |file| file.sync_since(failures))).await?;
         }
         Ok(Written { len, stability, verifier })
     }
@@ -112,6 +121,7 @@ impl File {
     }
 
     /// Short only if the rest would fail, which the client learns when it sends that rest.
+    #[inline]
     async fn write_all(&self, writer: &Writer, offset: u64, data: Buf) -> Result<usize> {
         if offset.checked_add(data.len() as u64).is_none_or(|end| end > MAX_FILE_SIZE) {
             return Err(Status::TooBig);

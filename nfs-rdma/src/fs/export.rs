@@ -26,7 +26,6 @@ pub struct Peer {
 }
 
 /// What one caller may do in one export.
-#[derive(Debug, Clone)]
 pub(super) struct Grant {
     pub identity: Identity,
     pub read_only: bool,
@@ -128,6 +127,7 @@ impl Export {
                 }
                 if now.is_ok() || before.is_some() {
                     *site.volume.write() = now.ok();
+                    fs.exports_version.fetch_add(1, SeqCst);
                     *site.changed.write() = Time::now();
                 }
             }
@@ -252,6 +252,7 @@ impl FileSystem {
     pub fn commit(&self, table: ExportTable) {
         let table = Arc::new(table);
         let _closed_outside_the_lock = std::mem::replace(&mut *self.exports.write(), table.clone());
+        self.exports_version.fetch_add(1, SeqCst);
         self.mounts.retain(|path| table.get(self.export_id(path)).is_some());
     }
 }

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::export::Grant;
 use super::node::{Direction, Node};
 use super::volume::{Medium, path_of};
-use super::{Attributes, ExportId, FileSystem, Handle, Identity, Kind, access};
+use super::{Attributes, ExportId, FileSystem, Handle, Identity, Kind, access, glimpse};
 use crate::status::{Result, Status};
 
 /// How long a change to an ACL can go unnoticed by reads and writes that are already flowing.
@@ -37,7 +37,7 @@ fn basis(attributes: &Attributes) -> [u32; 3] {
 pub struct File {
     pub(super) fs: Arc<FileSystem>,
     pub(super) node: Arc<Node>,
-    pub(super) grant: Grant,
+    pub(super) grant: Arc<Grant>,
 }
 
 /// The same for one file through any name or export, and for no other file.
@@ -62,10 +62,13 @@ impl File {
         &self.node.handle
     }
 
+    #[inline]
     pub fn key(&self) -> FileKey {
-        let (major, minor) = self.node.device;
-        let device = rustix::fs::makedev(major, minor).to_be_bytes();
-        FileKey(self.fs.key.digest(&[&device, self.handle().locator()]))
+        *self.node.key.get_or_init(|| {
+            let (major, minor) = self.node.device;
+            let device = rustix::fs::makedev(major, minor).to_be_bytes();
+            FileKey(self.fs.key.digest(&[&device, self.handle().locator()]))
+        })
     }
 
     pub fn kind(&self) -> Kind {
@@ -86,7 +89,33 @@ impl File {
         job: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let file = self.clone();
-        self.node.volume.unblock(move || job(&file)).await
+        let job = move || {
+            file.fs.make_room(&file.node.volume);
+            job(&file)
+        };
+        self.node.volume.unblock(job).await
+    }
+
+    /// Whether the poller itself can make a small change to this file: there is no device or other
+    /// client to wait for, and no need of other credentials.
+    pub(super) fn is_within_reach(&self) -> bool {
+        self.node.volume.medium == Medium::Memory
+            && self.grant.identity.is_daemon()
+            && !self.node.changing.is_locked()
+            && !self.fs.nodes.is_overfull()
+    }
+
+    /// Runs `job` here if it `is_brief`, which saves two wake-ups, and else as [`Self::unblock`].
+    pub(super) async fn run<T: Send + 'static>(
+        &self,
+        is_brief: bool,
+        job: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        if !is_brief {
+            return self.unblock(job).await;
+        }
+        glimpse::forget();
+        job(self)
     }
 
     /// Runs `work` with the caller's credentials, so that the kernel decides what is allowed.
@@ -116,11 +145,18 @@ impl File {
     }
 
     /// Always fresh, so that changes made on the server are seen.
+    #[inline]
     pub async fn attributes(&self) -> Result<Attributes> {
-        match self.node.volume.medium {
-            Medium::Memory | Medium::Disk => self.node.attributes(),
-            Medium::Other => self.unblock(|file| file.node.attributes()).await,
+        if self.is_at_hand() {
+            return glimpse::attributes(&self.node);
         }
+        Box::pin(self.unblock(|file| file.node.attributes())).await
+    }
+
+    /// Whether its attributes can be had without waiting.
+    #[inline]
+    pub(super) fn is_at_hand(&self) -> bool {
+        self.node.volume.medium != Medium::Other
     }
 
     /// The caller's rights where the mode alone settles them, whatever ACL the file has.
@@ -193,7 +229,18 @@ impl File {
         if allowed { self.node.channel(direction).map(drop) } else { Err(Status::Access) }
     }
 
-    /// Checks that the caller may move data, without leaving the poller if it can. Returns the attributes.
+    /// [`Self::authorize`], if it would succeed without waiting.
+    #[inline]
+    pub(super) fn authorize_at_once(&self, direction: Direction) -> Option<Attributes> {
+        let is_ready = self.kind() == Kind::File
+            && (direction == Direction::Read || !self.grant.read_only)
+            && self.node.open_channel(direction).is_some()
+            && self.is_at_hand();
+        let attributes = is_ready.then(|| glimpse::attributes(&self.node))?.ok()?;
+        (self.may(direction, &attributes) == Some(true)).then_some(attributes)
+    }
+
+    /// Checks that the caller may move data, and returns the attributes.
     pub async fn authorize(&self, direction: Direction) -> Result<Attributes> {
         self.require_regular()?;
         if direction == Direction::Write {

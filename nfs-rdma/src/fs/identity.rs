@@ -17,7 +17,7 @@ pub const MAX_GROUPS: usize = 16;
 pub struct Identity {
     pub uid: u32,
     pub gid: u32,
-    pub groups: SmallVec<[u32; MAX_GROUPS]>,
+    pub groups: SmallVec<[u32; 4]>,
 }
 
 struct Daemon {

@@ -4,6 +4,7 @@
 //! its methods on a poller. Whatever can block runs on a pool of threads, as that caller.
 
 pub mod access;
+mod admission;
 mod attributes;
 mod cache;
 mod create;
@@ -11,6 +12,7 @@ mod data;
 mod export;
 mod extents;
 mod file;
+mod glimpse;
 mod handle;
 mod identity;
 mod listing;
@@ -29,6 +31,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
+pub use admission::LastAdmission;
 pub use attributes::{Attributes, Changes, Kind, NewTime, Time, Transition};
 pub use cache::Pin;
 pub use create::{Collision, NewFile};
@@ -47,13 +50,14 @@ pub use xattr::XattrName;
 use self::cache::NodeCache;
 use self::handle::Key;
 use self::mounts::Mounts;
-use crate::status::{Result, Status};
 use crate::store::{self, Record};
 
 pub struct FileSystem {
     key: Key,
     mounts: Mounts,
     exports: RwLock<Arc<ExportTable>>,
+    /// Counts up after every change to `exports`, or to the directory behind one.
+    exports_version: AtomicU64,
     nodes: NodeCache,
     verifier: AtomicU64,
     sweeping: AtomicBool,
@@ -70,6 +74,7 @@ impl FileSystem {
             key: Key(key?),
             mounts: Mounts::load(state_folder)?,
             exports: RwLock::default(),
+            exports_version: AtomicU64::new(0),
             nodes: NodeCache::new(),
             sweeping: AtomicBool::new(false),
             verifier: AtomicU64::new(u64::from_ne_bytes(store::random())),
@@ -88,43 +93,6 @@ impl FileSystem {
     /// Changes whenever unstable writes may have been lost, which makes clients send them again.
     pub fn write_verifier(&self) -> u64 {
         self.verifier.load(SeqCst)
-    }
-
-    /// The file behind a handle, if `peer` may use its export.
-    pub async fn open(
-        self: &Arc<Self>,
-        handle: &Handle,
-        peer: Peer,
-        identity: Option<&Identity>,
-    ) -> Result<File> {
-        let (volume, grant) = {
-            let exports = self.exports.read();
-            exports.get(handle.export()).ok_or(Status::Stale)?.admit(peer, identity)?
-        };
-        volume.signer.verify(handle)?;
-        let node = match self.nodes.get(handle, &volume) {
-            Some(node) => node,
-            None => {
-                let (fs, handle, inside) = (self.clone(), *handle, volume.clone());
-                let find = move || {
-                    let (fd, attributes) = inside.open(&handle)?;
-                    Ok(fs.adopt(node::Node::new(inside, handle, &attributes, fd)))
-                };
-                volume.unblock(find).await?
-            }
-        };
-        Ok(File { fs: self.clone(), node, grant })
-    }
-
-    /// The top of an export, if `peer` may use it.
-    pub async fn open_root(
-        self: &Arc<Self>,
-        export: &Export,
-        peer: Peer,
-        identity: Option<&Identity>,
-    ) -> Result<File> {
-        let (volume, _) = export.admit(peer, identity)?;
-        self.open(&volume.root_handle, peer, identity).await
     }
 
     /// Once a second: notices unmounts, and closes what is no longer used. Does not wait.

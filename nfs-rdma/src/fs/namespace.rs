@@ -9,12 +9,14 @@ use rustix::io::Errno;
 
 use super::node::Node;
 use super::volume::{Medium, open_cached_entry, open_entry, path_of};
-use super::{Attributes, File, Found, Handle, Kind, Transition};
+use super::{Attributes, File, Found, Handle, Kind, Transition, glimpse};
 use crate::status::{Result, Status};
 
 pub const MAX_NAME_LEN: usize = 255;
 /// What clients are told. The file system has the last word.
 pub const MAX_LINKS: u32 = 65_000;
+/// Freeing this much memory takes no longer than reading it.
+const BRIEFLY_FREED_BYTES: u64 = 256 << 10;
 
 /// One component of a path: it has no slash, so it names an entry of one directory.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -95,18 +97,24 @@ impl File {
     /// Saves the trip to another thread when nothing can wait, and the mode alone shows that the
     /// caller may search this directory.
     fn lookup_at_hand(&self, name: &Name) -> Option<Result<Found>> {
-        if self.node.volume.medium == Medium::Other
+        if !self.is_at_hand()
             || name.is_dots()
-            || !self.evident_rights(&self.node.attributes().ok()?)?.contains(Access::EXEC_OK)
+            || self.fs.nodes.is_overfull()
+            || !self
+                .evident_rights(&glimpse::attributes(&self.node).ok()?)?
+                .contains(Access::EXEC_OK)
         {
             return None;
         }
-        let (node, attributes) = match open_cached_entry(self.node.fd(), &name.0) {
+        // tmpfs does not cache the absence of a name, but has nowhere else to look.
+        let in_memory = self.node.volume.medium == Medium::Memory;
+        let open = if in_memory { open_entry } else { open_cached_entry };
+        let (node, attributes) = match open(self.node.fd(), &name.0) {
             Ok(fd) => self.entry(name, fd).ok()?,
             Err(Errno::NOENT) => return Some(Err(Status::NoEntry)),
             Err(_) => return None,
         };
-        Some(Ok(Found { file: self.sibling(self.fs.nodes.adopt_if_room(node)?), attributes }))
+        Some(Ok(self.found(node, attributes)))
     }
 
     pub(super) fn lookup_now(&self, name: &Name) -> Result<Found> {
@@ -151,7 +159,10 @@ impl File {
         if name.is_dots() {
             return Err(Status::Invalid);
         }
-        self.unblock(move |directory| {
+        let is_small = |it: Attributes| it.used <= BRIEFLY_FREED_BYTES;
+        let is_brief =
+            self.is_within_reach() && Attributes::at(self.node.fd(), &name.0).is_ok_and(is_small);
+        self.run(is_brief, move |directory| {
             let (doomed, transition) = directory.change(|_| {
                 let doomed = directory.doomed(&name);
                 let flags = match kind.or(doomed.as_ref().map(|doomed| doomed.attributes.kind)) {

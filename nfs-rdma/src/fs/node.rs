@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use super::attributes::Device;
 use super::file::Verdicts;
 use super::volume::{Medium, Volume, path_of};
-use super::{Attributes, FileSystem, Handle, Identity, Kind, versions};
+use super::{Attributes, FileKey, FileSystem, Handle, Identity, Kind, versions};
 use crate::status::{Result, Status};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -28,6 +28,7 @@ pub struct Node {
     pub kind: Kind,
     pub device: Device,
     pub inode: u64,
+    pub key: OnceLock<FileKey>,
     /// Open with `O_PATH`, or for both directions if we made the file.
     fd: Arc<OwnedFd>,
     /// By [`Direction`]; opened with the daemon's rights, so each use needs a permission check.
@@ -64,6 +65,7 @@ impl Node {
             kind: attributes.kind,
             device: attributes.device,
             inode: attributes.inode,
+            key: OnceLock::new(),
             fd: Arc::new(fd),
             channels: Default::default(),
             verdicts: Verdicts::default(),

@@ -74,7 +74,8 @@ impl File {
         changes: Changes,
         guard: Option<Time>,
     ) -> Result<Transition> {
-        self.unblock(move |file| file.set_attributes_now(changes, guard)).await
+        let is_brief = self.is_within_reach() && changes.size.is_none();
+        self.run(is_brief, move |file| file.set_attributes_now(changes, guard)).await
     }
 
     pub async fn set_size(&self, size: u64) -> Result<Attributes> {

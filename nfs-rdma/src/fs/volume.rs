@@ -182,7 +182,9 @@ impl Volume {
         job: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let _thread = self.threads.acquire().await;
-        POOL.run(job).await
+        let outcome = POOL.run(job).await;
+        super::glimpse::forget();
+        outcome
     }
 
     pub fn is_at(&self, path: &Path) -> bool {

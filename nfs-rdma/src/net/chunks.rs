@@ -38,15 +38,19 @@ impl Segment {
 pub struct Chunk(pub SmallVec<[Segment; 2]>);
 
 impl Chunk {
+    #[inline(always)]
     fn decode(input: &mut Decoder) -> xdr::Result<Self> {
-        let segments = (0..input.count(MAX_SEGMENTS)?).map(|_| Segment::decode(input));
-        segments.collect::<xdr::Result<_>>().map(Self)
+        let mut chunk = Self::default();
+        for _ in 0..input.count(MAX_SEGMENTS)? {
+            chunk.0.push(Segment::decode(input)?);
+        }
+        Ok(chunk)
     }
 
     fn encode(&self, out: &mut Encoder) {
         out.count(self.0.len());
         for segment in &self.0 {
-            out.u32(segment.key).u32(segment.len).u64(segment.address);
+            out.words([segment.key, segment.len]).u64(segment.address);
         }
     }
 
@@ -126,7 +130,8 @@ pub enum Placement {
 }
 
 impl Header {
-    pub fn decode(input: &mut Decoder) -> Result<Self, Fault> {
+    /// Fills in an empty header, which is too large to hand back by value.
+    pub fn decode(&mut self, input: &mut Decoder) -> Result<(), Fault> {
         if input.rest().len() < MIN_HEADER_LEN {
             return Err(Fault::Ignore);
         }
@@ -134,17 +139,18 @@ impl Header {
         let (xid, version, _credits, procedure) = (word()?, word()?, word()?, word()?);
         match (version, procedure) {
             (VERSION, RDMA_DONE | RDMA_ERROR) => Err(Fault::Ignore),
-            (VERSION, RDMA_MSG | RDMA_NOMSG) => Self::decode_lists(xid, input)
-                .ok()
-                .filter(|header| header.long_call.is_some() == (procedure == RDMA_NOMSG))
-                .ok_or(Fault::Chunk { xid }),
+            (VERSION, RDMA_MSG | RDMA_NOMSG) => {
+                self.xid = xid;
+                let lists = self.decode_lists(input);
+                let agree = self.long_call.is_some() == (procedure == RDMA_NOMSG);
+                lists.ok().filter(|()| agree).ok_or(Fault::Chunk { xid })
+            }
             (VERSION, _) => Err(Fault::Chunk { xid }),
             _ => Err(Fault::Version { xid }),
         }
     }
 
-    fn decode_lists(xid: u32, input: &mut Decoder) -> xdr::Result<Self> {
-        let mut header = Self { xid, ..Self::default() };
+    fn decode_lists(&mut self, input: &mut Decoder) -> xdr::Result<()> {
         let mut segments = 0;
         while input.bool()? {
             let (position, segment) = (input.u32()? as usize, Segment::decode(input)?);
@@ -152,16 +158,16 @@ impl Header {
             if segments > MAX_SEGMENTS || position % 4 != 0 {
                 return Err(Malformed);
             }
-            header.add_read_segment(position, segment)?;
+            self.add_read_segment(position, segment)?;
         }
         while input.bool()? {
-            if header.writes.len() == MAX_WRITE_CHUNKS {
+            if self.writes.len() == MAX_WRITE_CHUNKS {
                 return Err(Malformed);
             }
-            header.writes.push(Chunk::decode(input)?);
+            self.writes.push(Chunk::decode(input)?);
         }
-        header.reply = input.optional(Chunk::decode)?;
-        Ok(header)
+        self.reply = input.optional(Chunk::decode)?;
+        Ok(())
     }
 
     fn add_read_segment(&mut self, position: usize, segment: Segment) -> xdr::Result<()> {
@@ -188,10 +194,11 @@ impl Header {
     /// The key that the reply may invalidate: only one that every segment shares, because a client
     /// may keep other keys (one for padding, say) for the life of the connection.
     pub fn sole_key(&self) -> Option<u32> {
-        let chunks = self.read_chunks().chain(&self.writes).chain(&self.reply);
-        let mut keys = chunks.flat_map(|chunk| &chunk.0).map(|segment| segment.key);
-        let first = keys.next()?;
-        keys.all(|key| key == first).then_some(first)
+        let (mut key, mut is_sole) = (None, true);
+        self.read_chunks().chain(&self.writes).chain(&self.reply).for_each(|chunk| {
+            is_sole &= chunk.0.iter().all(|segment| *key.get_or_insert(segment.key) == segment.key);
+        });
+        key.filter(|_| is_sole)
     }
 
     /// The length of the reply's header when the reply is inline.
@@ -202,8 +209,8 @@ impl Header {
     /// The reply's header. The chunks must have been trimmed to the bytes written.
     pub fn encode_reply(&self, out: &mut Encoder, credits: u32, placement: Placement) {
         let reply = self.reply.as_ref().filter(|_| placement == Placement::ReplyChunk);
-        out.u32(self.xid).u32(VERSION).u32(credits);
-        out.u32(if reply.is_some() { RDMA_NOMSG } else { RDMA_MSG }).bool(false);
+        let procedure = if reply.is_some() { RDMA_NOMSG } else { RDMA_MSG };
+        out.words([self.xid, VERSION, credits, procedure]).bool(false);
         for chunk in &self.writes {
             chunk.encode(out.bool(true));
         }
@@ -255,7 +262,8 @@ mod tests {
 
     fn decode(words: &[u32]) -> Result<Header, Fault> {
         let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_be_bytes()).collect();
-        Header::decode(&mut Decoder::new(&bytes))
+        let mut header = Header::default();
+        header.decode(&mut Decoder::new(&bytes)).map(|()| header)
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use futures_lite::future;
 use millrace_meter::Wait;
-use millrace_reactor::{Buf, Permit, Semaphore, spawn, timeout, warn_limited};
+use millrace_reactor::{Buf, Permit, Semaphore, oneshot, spawn, spawn_with, timeout, warn_limited};
 use millrace_transport::{Closed, Connection, Incoming, Message, QueueShape};
 use millrace_transport::{RemoteSegment, SMALL_MESSAGE_LEN};
 
@@ -17,6 +17,7 @@ use crate::hosts::Seat;
 use crate::link::{Fabric, Link};
 use crate::rpc::{self, Call, Data, MAX_CALL_LEN, Payload, Reply};
 use crate::service::Service;
+use crate::spare;
 use crate::xdr::{self, Decoder, Encoder, padded};
 
 /// We take what the client asks for, within these bounds. Linux asks for the lower one by default.
@@ -94,14 +95,14 @@ pub async fn serve(
         heap: Semaphore::new(HEAP_QUOTA),
     });
     let slots = Semaphore::new(credits);
-    let receive = async {
-        loop {
-            let slot = slots.acquire(1).await;
-            let Ok(message) = session.connection.receive().await else { return };
-            spawn(session.clone().answer(message, slot));
-        }
-    };
-    future::or(receive, session.link.outstayed()).await;
+    // A task of its own, so that a call wakes nothing but the loop that takes it.
+    let (keep_taking, stop_taking) = oneshot::channel::<()>();
+    let (taker, places) = (session.clone(), slots.clone());
+    spawn(
+        async move { future::or(taker.take_calls(&places), async { _ = stop_taking.await }).await },
+    );
+    future::or(async { _ = session.connection.closing().await }, session.link.outstayed()).await;
+    drop(keep_taking);
     let drain = async {
         let _all = slots.acquire(credits).await;
         session.connection.settled().await;
@@ -112,6 +113,14 @@ pub async fn serve(
 }
 
 impl Session {
+    async fn take_calls(self: &Rc<Self>, slots: &Semaphore) {
+        loop {
+            let slot = slots.acquire(1).await;
+            let Ok(message) = self.connection.receive().await else { return };
+            spawn_with(|| self.clone().answer(message, slot));
+        }
+    }
+
     async fn answer(self: Rc<Self>, message: Message, _slot: Permit) {
         let outcome = self.execute(&message).await;
         // The response returns the credit, so the receive must be posted first.
@@ -125,13 +134,29 @@ impl Session {
                 Response { head, tail: None, invalidate: None }
             }
         };
-        // If the connection has closed, the client sends the call again on a new one.
-        let _ = self.link.usage.host.waiting_for(Wait::Fabric, self.send(response)).await;
+        match &response {
+            Response { head, tail: None, invalidate }
+                if head.position() <= SMALL_MESSAGE_LEN && self.connection.has_room_for(1) =>
+            {
+                self.connection.send_at_once(head.as_bytes(), *invalidate);
+            }
+            // If the connection has closed, the client sends the call again on a new one.
+            _ => {
+                _ = Box::pin(self.link.usage.host.waiting_for(Wait::Fabric, self.send(&response)))
+                    .await
+            }
+        }
+        response.head.recycle();
     }
 
+    #[inline]
     async fn execute(&self, message: &Message) -> Result<Response, Failure> {
-        let (mut header, inline) = parse(message).map_err(Failure::Fault)?;
-        let (call, _heap) = self.gather(&header, &inline).await?;
+        let mut header = Header::default();
+        let inline = parse(message, &mut header).map_err(Failure::Fault)?;
+        let (call, _heap) = match (&header.long_call, &header.reads[..]) {
+            (None, []) => (Call::from_buf(&inline), None),
+            _ => self.gather(&header, &inline).await?,
+        };
         if !call.inline.starts_with(&header.xid.to_be_bytes()) {
             return Err(header.chunk_error());
         }
@@ -140,6 +165,7 @@ impl Session {
     }
 
     /// Puts the call together from its message and its Read chunks.
+    #[inline]
     async fn gather(
         &self,
         header: &Header,
@@ -151,8 +177,11 @@ impl Session {
         }
         let mut heap = None;
         let mut bytes = match &header.long_call {
-            None if header.reads.is_empty() => return Ok((Call::from_buf(inline), None)),
-            None => inline.to_vec(),
+            None => {
+                let mut bytes = spare::take();
+                inline.append_to(&mut bytes, 0..inline.len());
+                bytes
+            }
             Some(chunk) => {
                 heap = Some(self.heap.acquire(len).await);
                 let whole = self.fetch(chunk, chunk.capacity()).await?;
@@ -183,6 +212,7 @@ impl Session {
     }
 
     /// The first `len` bytes of a chunk.
+    #[inline]
     async fn fetch(&self, chunk: &Chunk, len: usize) -> Result<Buf, Closed> {
         let buf = self.link.buffer(len).await.map_err(|_| Closed)?;
         let mut last = None;
@@ -197,15 +227,18 @@ impl Session {
     }
 
     /// Writes `data` into a chunk, and trims the chunk to say so.
+    #[inline]
     async fn fill(&self, chunk: &mut Chunk, data: Data) -> Result<(), Closed> {
         chunk.trim(data.len());
         let buf = match data {
             Data::Pooled(buf) => buf,
             Data::Heap(bytes) if bytes.is_empty() => return Ok(()),
-            Data::Heap(bytes) => self.stage(&bytes).await?,
+            Data::Heap(bytes) => Box::pin(self.stage(&bytes)).await?,
         };
         for (range, segment) in chunk.pieces(buf.len()) {
-            self.connection.write(buf.slice(range), segment.into()).await?;
+            if let Err(piece) = self.connection.try_write(buf.slice(range), segment.into()) {
+                Box::pin(self.connection.write(piece, segment.into())).await?;
+            }
         }
         Ok(())
     }
@@ -215,6 +248,7 @@ impl Session {
     }
 
     /// Writes what goes into the client's chunks, and returns the message that follows it.
+    #[inline]
     async fn push(&self, header: &mut Header, mut reply: Reply) -> Result<Response, Failure> {
         let invalidate = header.sole_key().filter(|_| self.remote_invalidation);
         let tail = self.take_tail(header, &mut reply);
@@ -237,11 +271,14 @@ impl Session {
         if reply.items.len() > 1 {
             reply.unpool();
         }
-        let mut items = reply.items.into_iter().map(|(_, data)| data);
+        reply.items.reverse();
         for chunk in &mut header.writes {
-            self.fill(chunk, items.next().unwrap_or(Data::Heap(Vec::new()))).await?;
+            match reply.items.pop() {
+                Some((_, data)) => self.fill(chunk, data).await?,
+                None => chunk.trim(0),
+            }
         }
-        let mut head = Encoder::with_capacity(SMALL_MESSAGE_LEN);
+        let mut head = Encoder::recycled();
         match (placement, &mut header.reply) {
             (Placement::ReplyChunk, Some(chunk)) => {
                 self.fill(chunk, Data::Heap(reply.out.into_bytes())).await?;
@@ -250,6 +287,7 @@ impl Session {
             _ => {
                 header.encode_reply(&mut head, self.credits, placement);
                 head.raw(reply.out.as_bytes());
+                reply.out.recycle();
             }
         }
         if head.position() > self.inline_len {
@@ -269,25 +307,25 @@ impl Session {
         Some(tail)
     }
 
-    async fn send(&self, Response { head, tail, invalidate }: Response) -> Result<(), Closed> {
-        match head.as_bytes() {
-            small if small.len() <= SMALL_MESSAGE_LEN => {
-                self.connection.send_with(small, tail, invalidate).await
-            }
-            large => {
-                self.connection.send_with(&[], Some(self.stage(large).await?), invalidate).await
-            }
-        }
+    async fn send(&self, Response { head, tail, invalidate }: &Response) -> Result<(), Closed> {
+        let (small, body) = match head.as_bytes() {
+            small if small.len() <= SMALL_MESSAGE_LEN => (small, tail.clone()),
+            large => (&[][..], Some(self.stage(large).await?)),
+        };
+        self.connection.send_with(small, body, *invalidate).await
     }
 }
 
-/// A message's header, and what follows it.
-fn parse(message: &Message) -> Result<(Header, Buf), Fault> {
-    let decode = |bytes: &[u8]| {
-        let mut input = Decoder::new(bytes);
-        Header::decode(&mut input)
-            .map(|header| (header, message.payload().slice(input.position()..)))
-    };
-    decode(message.copy_start(&mut [0; USUAL_HEADER_LEN]))
-        .or_else(|_| decode(&message.payload().to_vec()))
+/// Decodes a message's header, and returns what follows it.
+#[inline]
+fn parse(message: &Message, header: &mut Header) -> Result<Buf, Fault> {
+    let start = &mut [0; USUAL_HEADER_LEN];
+    let mut input = Decoder::new(message.copy_start(start));
+    let whole;
+    if header.decode(&mut input).is_err() {
+        (*header, whole) = (Header::default(), message.payload().to_vec());
+        input = Decoder::new(&whole);
+        header.decode(&mut input)?;
+    }
+    Ok(message.payload().slice(input.position()..))
 }

@@ -64,9 +64,8 @@ impl<'a> Reader<'a> {
     pub async fn append(&mut self, bytes: &mut Vec<u8>, len: usize) -> io::Result<()> {
         let end = bytes.len() + len;
         while bytes.len() < end {
-            let (start, piece) = (bytes.len(), self.take(end - bytes.len()).await?);
-            bytes.resize(start + piece.len(), 0);
-            piece.read(0, &mut bytes[start..]);
+            let piece = self.take(end - bytes.len()).await?;
+            piece.append_to(bytes, 0..piece.len());
         }
         Ok(())
     }
@@ -115,7 +114,9 @@ impl<'a> Writer<'a> {
             }
             self.bytes(xdr::padding(data.len())).await?;
         }
-        self.bytes(&reply.out.as_bytes()[done..]).await
+        self.bytes(&reply.out.as_bytes()[done..]).await?;
+        reply.out.recycle();
+        Ok(())
     }
 
     pub async fn flush(&mut self) -> io::Result<()> {

@@ -9,7 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future;
-use millrace_reactor::{Buf, HOUSEKEEPING, Permit, Region, Semaphore, WaitList, sleep, spawn};
+use millrace_reactor::{Buf, BufferCache, HOUSEKEEPING, Permit, Region, Semaphore, WaitList};
+use millrace_reactor::{sleep, spawn_with};
 use rustix::net::sockopt;
 
 use super::records::{Reader, Writer};
@@ -19,6 +20,7 @@ use crate::hosts::Seat;
 use crate::link::{Fabric, Link};
 use crate::rpc::{self, Call, HEAD_LEN, MAX_CALL_LEN, Payload, Reply};
 use crate::service::Service;
+use crate::spare;
 use crate::xdr::padded;
 
 /// For each direction.
@@ -51,7 +53,8 @@ pub async fn serve(
     sockopt::set_socket_keepalive(&socket, true)?;
     sockopt::set_tcp_keepidle(&socket, KEEPALIVE_IDLE)?;
     let address = SocketAddr::new(socket.local_addr()?.ip(), nfs_port);
-    let fabric = Fabric::Tcp { quota: Semaphore::new(POOL_QUOTA), service: address };
+    let (quota, buffers) = (Semaphore::new(POOL_QUOTA), BufferCache::plain()?);
+    let fabric = Fabric::Tcp { quota, buffers, service: address };
     // Not from the pool, which idle connections would otherwise drain.
     let region = HOUSEKEEPING.run(|| Region::private(2 * STAGING_LEN)).await?;
     let staging = Buf::from_region(Arc::new(region));
@@ -98,13 +101,13 @@ impl Session {
             let slot = self.slots.acquire(1).await;
             let call = self.read_call(&mut reader).await?;
             let heap = self.heap.acquire(call.inline.len()).await;
-            spawn(self.clone().answer(call, slot, heap));
+            spawn_with(|| self.clone().answer(call, slot, heap));
         }
     }
 
     async fn read_call(&self, reader: &mut Reader<'_>) -> io::Result<Call> {
         let limit = if self.link.host().is_some() { MAX_CALL_LEN } else { STRANGER_CALL_LEN };
-        let mut call = Call { inline: Vec::new(), payload: None };
+        let mut call = Call { inline: spare::take(), payload: None };
         loop {
             let fragment = reader.fragment().await?;
             let mut left = fragment.len;

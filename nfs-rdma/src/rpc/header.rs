@@ -55,11 +55,9 @@ pub fn call_xid(input: &mut Decoder) -> Option<u32> {
 
 impl CallHeader {
     /// Decodes what follows [`call_xid`].
+    #[inline]
     pub fn decode(input: &mut Decoder) -> Result<Self, Refusal> {
-        if input.u32()? != RPC_VERSION {
-            return Err(Refusal::RpcVersion);
-        }
-        let (program, version, procedure) = (input.u32()?, input.u32()?, input.u32()?);
+        let [program, version, procedure] = callee(input)?;
         let identity = credential(input).map_err(|_| Refusal::BadCredential)?;
         match authenticator(input) {
             Ok((AUTH_NONE, _)) => Ok(Self { program, version, procedure, identity }),
@@ -68,10 +66,22 @@ impl CallHeader {
     }
 }
 
-fn authenticator<'a>(input: &mut Decoder<'a>) -> xdr::Result<(u32, &'a [u8])> {
+/// The program, version and procedure, which follow [`call_xid`].
+#[inline]
+pub fn callee(input: &mut Decoder) -> Result<[u32; 3], Refusal> {
+    if input.u32()? != RPC_VERSION {
+        return Err(Refusal::RpcVersion);
+    }
+    Ok([input.u32()?, input.u32()?, input.u32()?])
+}
+
+/// A credential or a verifier: its flavour and its body.
+#[inline]
+pub fn authenticator<'a>(input: &mut Decoder<'a>) -> xdr::Result<(u32, &'a [u8])> {
     Ok((input.u32()?, input.opaque_up_to(MAX_AUTH_LEN)?))
 }
 
+#[inline]
 fn credential(input: &mut Decoder) -> xdr::Result<Option<Identity>> {
     match authenticator(input)? {
         (AUTH_NONE, _) => Ok(None),
@@ -80,16 +90,20 @@ fn credential(input: &mut Decoder) -> xdr::Result<Option<Identity>> {
     }
 }
 
+#[inline]
 pub fn auth_sys(input: &mut Decoder) -> xdr::Result<Identity> {
     let _stamp = input.u32()?;
     let _machine = input.opaque_up_to(MAX_MACHINE_NAME)?;
-    let (uid, gid) = (input.u32()?, input.u32()?);
-    let groups = (0..input.count(MAX_GROUPS)?).map(|_| input.u32()).collect::<xdr::Result<_>>()?;
-    Ok(Identity { uid, gid, groups })
+    let mut identity = Identity::new(input.u32()?, input.u32()?);
+    for _ in 0..input.count(MAX_GROUPS)? {
+        identity.groups.push(input.u32()?);
+    }
+    Ok(identity)
 }
 
 fn accept(out: &mut Encoder, xid: u32, status: u32) -> &mut Encoder {
-    out.u32(xid).u32(REPLY).u32(ACCEPTED).u32(AUTH_NONE).opaque(&[]).u32(status)
+    let verifier_len = 0;
+    out.words([xid, REPLY, ACCEPTED, AUTH_NONE, verifier_len, status])
 }
 
 /// Starts the reply to a call that is executed.

@@ -6,10 +6,10 @@
 use millrace_reactor::Buf;
 use smallvec::SmallVec;
 
-use super::header::{self, CallHeader};
+use super::header;
 use crate::fs::MAX_TRANSFER;
 use crate::xdr::{Decoder, Encoder, padded};
-use crate::{v3, v4};
+use crate::{spare, v3, v4};
 
 /// The longest call: a full WRITE, and room for all that surrounds it.
 pub const MAX_CALL_LEN: usize = MAX_TRANSFER + (8 << 10);
@@ -32,7 +32,9 @@ pub struct Call {
 pub fn locate_payload(head: &[u8]) -> Option<(usize, usize)> {
     let mut input = Decoder::new(head);
     header::call_xid(&mut input)?;
-    let CallHeader { program, version, procedure, .. } = CallHeader::decode(&mut input).ok()?;
+    let [program, version, procedure] = header::callee(&mut input).ok()?;
+    let _credential = header::authenticator(&mut input).ok()?;
+    let _verifier = header::authenticator(&mut input).ok()?;
     match (program, version) {
         (super::NFS, 3) => v3::skip_to_payload(procedure, &mut input).ok()?,
         (super::NFS, 4) => v4::skip_to_payload(procedure, &mut input).ok()?,
@@ -45,7 +47,8 @@ pub fn locate_payload(head: &[u8]) -> Option<(usize, usize)> {
 impl Call {
     /// A whole call. Its payload, if it has one, stays where it is.
     pub fn from_buf(whole: &Buf) -> Self {
-        let mut inline = whole.slice(..whole.len().min(HEAD_LEN)).to_vec();
+        let mut inline = spare::take();
+        whole.append_to(&mut inline, 0..whole.len().min(HEAD_LEN));
         let located = locate_payload(&inline).filter(|(at, len)| at + padded(*len) <= whole.len());
         let (payload, rest) = match located {
             Some((position, len)) => {
@@ -55,9 +58,9 @@ impl Call {
             }
             None => (None, inline.len()),
         };
-        let end = inline.len();
-        inline.resize(end + whole.len() - rest, 0);
-        whole.read(rest, &mut inline[end..]);
+        if rest < whole.len() {
+            whole.append_to(&mut inline, rest..whole.len());
+        }
         Self { inline, payload }
     }
 }

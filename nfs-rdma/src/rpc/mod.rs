@@ -13,7 +13,7 @@ pub use request::Request;
 use self::header::CallHeader;
 use crate::link::Link;
 use crate::xdr::Decoder;
-use crate::{mount, nlm, portmap, v3, v4};
+use crate::{mount, nlm, portmap, spare, v3, v4};
 
 pub const PORTMAP: u32 = 100_000;
 pub const NFS: u32 = 100_003;
@@ -29,7 +29,12 @@ pub async fn serve(link: &Link, call: Call) -> Option<Reply> {
         Ok(header) => {
             let mut request = Request::new(link, xid, &inline, header.identity, args, payload);
             match route(&mut request, header.program, header.version, header.procedure).await {
-                Ok(()) => return Some(request.finish()),
+                Ok(()) => {
+                    let reply = request.finish();
+                    drop(request);
+                    spare::give_back(inline);
+                    return Some(reply);
+                }
                 Err(refusal) => refusal,
             }
         }
@@ -47,6 +52,7 @@ pub async fn serve(link: &Link, call: Call) -> Option<Reply> {
     Some(reply)
 }
 
+#[inline]
 async fn route(
     request: &mut Request<'_>,
     program: u32,

@@ -14,8 +14,6 @@ use crate::link::Link;
 use crate::status::{Result, Status};
 use crate::xdr::{self, Decoder, Encoder, Malformed};
 
-/// Room for any reply but a listing.
-const USUAL_REPLY_LEN: usize = 384;
 /// How much of a WRITE's data tells it from another with the same arguments.
 const DIGESTED_DATA_LEN: usize = 256;
 
@@ -49,6 +47,7 @@ impl WriteData<'_> {
 }
 
 impl<'a> Request<'a> {
+    #[inline]
     pub(super) fn new(
         link: &'a Link,
         xid: u32,
@@ -57,18 +56,19 @@ impl<'a> Request<'a> {
         args: Decoder<'a>,
         payload: Option<Payload>,
     ) -> Self {
-        let mut reply = Reply { out: Encoder::with_capacity(USUAL_REPLY_LEN), ..Reply::default() };
+        let mut reply = Reply { out: Encoder::recycled(), ..Reply::default() };
         header::encode_success(&mut reply.out, xid);
         let (metered, moved) =
             ([Some((&link.usage.host, link.usage.host.begin())), None], (Kind::Other, 0));
         Self { link, identity, args, reply, inline, payload, metered, moved, failed: false }
     }
 
-    pub(super) fn finish(self) -> Reply {
-        for (_, operation) in self.metered.into_iter().flatten() {
+    #[inline]
+    pub(super) fn finish(&mut self) -> Reply {
+        for (_, operation) in self.metered.iter_mut().filter_map(Option::take) {
             operation.end(self.moved.0, self.moved.1, !self.failed);
         }
-        self.reply
+        std::mem::take(&mut self.reply)
     }
 
     pub fn fs(&self) -> &'a Arc<FileSystem> {
@@ -99,9 +99,19 @@ impl<'a> Request<'a> {
         self.reply.out.u32(crate::status::code(result))
     }
 
+    #[inline]
     pub async fn open(&mut self, handle: &[u8]) -> Result<File> {
-        let handle = Handle::parse(handle)?;
-        let file = self.fs().open(&handle, self.link.peer, self.identity.as_ref()).await?;
+        let (link, claimed) = (self.link, self.identity.as_ref());
+        let file = match self.fs().reopen(&Handle::parse(handle)?, claimed, &link.admission) {
+            Some(file) => file,
+            None => {
+                let fs = self.fs();
+                let open = async move {
+                    fs.open(&Handle::parse(handle)?, link.peer, claimed, &link.admission).await
+                };
+                Box::pin(open).await?
+            }
+        };
         self.charge(file.export());
         Ok(file)
     }
@@ -123,10 +133,17 @@ impl<'a> Request<'a> {
     }
 
     /// Waits until the limits of the host and the export let it move `len` bytes.
+    #[inline]
     pub async fn take_turn(&mut self, kind: Kind, len: u64) {
         self.moved.0 = kind;
-        for (gauge, _) in self.metered.iter().flatten().filter(|(gauge, _)| gauge.is_limited()) {
-            Box::pin(gauge.take_turn(kind, len)).await;
+        let limited = || self.metered.iter().flatten().filter(|(gauge, _)| gauge.is_limited());
+        if limited().next().is_some() {
+            let turns = async {
+                for (gauge, _) in limited() {
+                    gauge.take_turn(kind, len).await;
+                }
+            };
+            Box::pin(turns).await;
         }
     }
 
@@ -143,6 +160,7 @@ impl<'a> Request<'a> {
     }
 
     /// Returns the data, whether it reaches the end of the file, and the file's attributes.
+    #[inline]
     pub async fn read(
         &mut self,
         file: &File,
@@ -157,6 +175,7 @@ impl<'a> Request<'a> {
         Ok((data, read.at_end, read.attributes))
     }
 
+    #[inline]
     pub async fn write(
         &mut self,
         file: &File,

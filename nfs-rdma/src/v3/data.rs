@@ -9,7 +9,10 @@ pub async fn read(request: &mut Request<'_>) -> xdr::Result<()> {
     let args = &mut request.args;
     let (handle, offset, count) = (wire::handle(args)?, args.u64()?, args.u32()? as usize);
     let file = request.open(handle).await;
-    let result = on(&file, async |file| request.read(file, offset, count).await).await;
+    let result = match &file {
+        Ok(file) => request.read(file, offset, count).await,
+        Err(status) => Err(*status),
+    };
     let out = request.status(&result);
     match (&file, result) {
         (Ok(file), Ok((data, at_end, attributes))) => {
@@ -42,7 +45,10 @@ pub async fn write(request: &mut Request<'_>) -> xdr::Result<()> {
     let WriteArgs { handle, offset, count, stability } = WriteArgs::decode(&mut request.args)?;
     let data = Some(request.write_data()?).filter(|data| data.len() == count).ok_or(Malformed)?;
     let file = request.open(handle).await;
-    let result = on(&file, async |file| request.write(file, offset, data, stability).await).await;
+    let result = match &file {
+        Ok(file) => request.write(file, offset, data, stability).await,
+        Err(status) => Err(*status),
+    };
     let out = request.status(&result);
     // Writes run side by side, so no attributes are known to be from just before this one.
     put_change(out, &file, None).await;

@@ -73,28 +73,28 @@ pub fn new_special(args: &mut Decoder) -> Creation {
     }
 }
 
-fn put_time(out: &mut Encoder, time: Time) {
-    let seconds = u32::try_from(time.seconds.max(0)).unwrap_or(u32::MAX);
-    out.u32(seconds).u32(time.nanoseconds);
+#[inline]
+fn time_words(time: Time) -> [u32; 2] {
+    [u32::try_from(time.seconds.max(0)).unwrap_or(u32::MAX), time.nanoseconds]
 }
 
 pub fn put_attributes(out: &mut Encoder, export: ExportId, it: &Attributes) {
-    out.u32(it.kind as u32).u32(it.mode).u32(it.links).u32(it.uid).u32(it.gid);
-    out.u64(it.size).u64(it.used).u32(it.special.0).u32(it.special.1).u64(export.0).u64(it.inode);
-    for time in [it.accessed, it.modified, it.changed] {
-        put_time(out, time);
-    }
+    out.words([it.kind as u32, it.mode, it.links, it.uid, it.gid]);
+    out.u64(it.size).u64(it.used).words(it.special.into()).u64(export.0).u64(it.inode);
+    out.words(time_words(it.accessed)).words(time_words(it.modified)).words(time_words(it.changed));
 }
 
 /// A file's attributes, and the export that gives them their file-system ID.
 pub type Seen = Option<(ExportId, Attributes)>;
 
 /// The attributes that a reply may carry whether or not it succeeds.
+#[inline]
 pub async fn look(file: &Result<File>) -> Seen {
     let file = file.as_ref().ok()?;
     Some((file.export(), file.attributes().await.ok()?))
 }
 
+#[inline]
 pub fn put_seen(out: &mut Encoder, seen: Seen) {
     out.bool(seen.is_some());
     if let Some((export, attributes)) = seen {
@@ -103,12 +103,12 @@ pub fn put_seen(out: &mut Encoder, seen: Seen) {
 }
 
 /// Weak cache consistency data: both sides of a change that was made, or else the present.
+#[inline]
 pub async fn put_change(out: &mut Encoder, file: &Result<File>, change: Option<Transition>) {
     match (file, change) {
         (Ok(file), Some(Transition { before, after })) => {
             out.bool(true).u64(before.size);
-            put_time(out, before.modified);
-            put_time(out, before.changed);
+            out.words(time_words(before.modified)).words(time_words(before.changed));
             put_seen(out, Some((file.export(), after)));
         }
         _ => put_seen(out.bool(false), look(file).await),
@@ -116,6 +116,7 @@ pub async fn put_change(out: &mut Encoder, file: &Result<File>, change: Option<T
 }
 
 /// Runs `work` on a file that may have failed to open.
+#[inline]
 pub async fn on<T>(file: &Result<File>, work: impl AsyncFnOnce(&File) -> Result<T>) -> Result<T> {
     work(file.as_ref().map_err(|&status| status)?).await
 }

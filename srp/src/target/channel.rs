@@ -143,7 +143,7 @@ impl Channel {
                 // The receive goes back ahead of its credit.
                 drop(message);
                 let good = self.with_credits(Response { tag: command.tag, ..Response::default() });
-                self.connection.send_at_once(good.encode(&mut [0; Response::MAX_SENT_LEN]));
+                self.connection.send_at_once(good.encode(&mut [0; Response::MAX_SENT_LEN]), None);
             }
             InitiatorIu::Command(command) => {
                 let in_iu = |descriptor| {

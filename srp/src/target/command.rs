@@ -29,7 +29,9 @@ pub(super) fn at_once(channel: &Channel, command: &Command, message: &Message) -
             gauge.count(Kind::Read, to.len.into(), true);
         }
         (Descriptor::Immediate { len }, Descriptor::None) => {
-            let Some(at) = terms.immediate_offset_in(message.len(), len as usize) else { return false };
+            let Some(at) = terms.immediate_offset_in(message.len(), len as usize) else {
+                return false;
+            };
             if !session.write_at_once(lun, cdb, &message.payload().slice(at..at + len as usize)) {
                 return false;
             }

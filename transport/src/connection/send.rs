@@ -31,11 +31,11 @@ impl Connection {
         self.is_open() && self.0.sends.borrow().room() >= requests
     }
 
-    /// [`Self::send`], for a caller who has seen that there is room.
+    /// [`Self::send_with`] with no body, for a caller who has seen that there is room.
     #[inline]
-    pub fn send_at_once(&self, message: &[u8]) {
+    pub fn send_at_once(&self, message: &[u8], invalidate: Option<u32>) {
         assert!(self.0.sends.borrow().has_room());
-        self.0.push_send(message, Span::EMPTY, None, None);
+        self.0.push_send(message, Span::EMPTY, None, invalidate);
     }
 
     /// Queues one message: a copy of `head`, at most [`SMALL_MESSAGE_LEN`] bytes, then `body`.
