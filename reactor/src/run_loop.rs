@@ -26,11 +26,13 @@ pub enum Idling {
 
 /// How long a poller that has run out of work keeps looking before it sleeps.
 const PATIENCE: Duration = Duration::from_micros(200);
+/// The same, just after a source that kernel threads serve has had work: their round trips are long.
+const SOFT_PATIENCE: Duration = Duration::from_millis(1);
 /// A spinning poller still offers its core this often, in case its peer shares it.
 const SPIN_STRETCH: Duration = Duration::from_micros(20);
 
-/// This many tasks or completions in one turn mean a deep queue. Kernel threads then have work for every core,
-/// and are placed better around a poller that sleeps than around one that yields.
+/// This many tasks, completions or pages in one turn mean a deep queue. Kernel threads then have
+/// work for every core, and are placed better around a poller that sleeps than around one that yields.
 const CROWD: usize = 8;
 const CROWD_MEMORY: Duration = Duration::from_millis(10);
 
@@ -71,7 +73,7 @@ pub async fn catch_up() {
     }
 }
 
-/// Says how many completions or tasks came together, from which the poller judges its load.
+/// Says how many tasks, completions or pages came together, from which the poller judges its load.
 #[inline]
 pub fn note_batch(len: usize) {
     if len >= CROWD {
@@ -113,6 +115,8 @@ pub(crate) struct LoopState {
     crowded_until: Cell<Instant>,
     /// In this turn.
     had_arrivals: Cell<bool>,
+    /// When a source last had work.
+    heard: Cell<Instant>,
 }
 
 impl LoopState {
@@ -159,6 +163,7 @@ impl Reactor {
                 sleeps: Cell::default(),
                 crowded_until: Cell::new(Instant::now()),
                 had_arrivals: Cell::default(),
+                heard: Cell::new(Instant::now()),
             },
         });
         // SAFETY: the core is on the heap, and `drop` uninstalls it before it goes.
@@ -197,10 +202,13 @@ impl Reactor {
     fn step(&self) -> bool {
         let core = &*self.0;
         let mut worked = false;
-        core.timers.advance();
+        let now = core.timers.advance();
         core.inbox.drain(|task| core.tasks.schedule(task));
         core.run_loop.each_source(|source| worked |= source.poll());
         core.run_loop.had_arrivals.set(worked);
+        if worked {
+            core.run_loop.heard.set(now);
+        }
         worked |= core.ring.reap();
         let polled = core.tasks.run(core.inbox.id);
         note_batch(polled);
@@ -223,12 +231,15 @@ impl Reactor {
         state.each_source(|source| {
             idling = Some(source.idling().min(idling.unwrap_or(Idling::Spin)));
         });
-        let crowded = idling == Some(Idling::Yield) && since < state.crowded_until.get();
-        let patience = if crowded { Duration::ZERO } else { PATIENCE };
-        let (mut yielded, mut counted) = (since, since);
+        let patient_until = match idling {
+            Some(Idling::Yield) if since < state.crowded_until.get() => since,
+            Some(Idling::Yield) => (state.heard.get() + SOFT_PATIENCE).max(since + PATIENCE),
+            _ => since + PATIENCE,
+        };
+        let (mut spin_until, mut counted) = (since + SPIN_STRETCH, since);
         loop {
             let now = crate::now();
-            if now - since >= patience {
+            if now >= patient_until {
                 if self.sleep() {
                     break;
                 }
@@ -236,9 +247,9 @@ impl Reactor {
                 let woke = Instant::now();
                 state.idle.set(state.idle.get() + (woke - counted));
                 counted = woke;
-            } else if idling != Some(Idling::Spin) || now - yielded >= SPIN_STRETCH {
+            } else if idling != Some(Idling::Spin) || now >= spin_until {
                 std::thread::yield_now();
-                yielded = now;
+                spin_until = now + SPIN_STRETCH;
             } else {
                 std::hint::spin_loop();
             }

@@ -3,7 +3,7 @@
 use std::cell::OnceCell;
 
 use millrace_reactor::Buf;
-use millrace_reactor::ring::{self, Durability, Personality};
+use millrace_reactor::ring::{self, Personality};
 
 use super::node::Direction;
 use super::volume::Medium;
@@ -82,7 +82,7 @@ impl File {
         }
         let buf = allocate(wanted).await?;
         let fd = self.node.open_channel(Direction::Read).ok_or(Status::ServerFault)?;
-        let len = ring::read(fd, &buf, offset).await?;
+        let len = ring::read_cached(fd, &buf, offset).await?;
         let data = (len > 0).then(|| buf.slice(..len));
         Ok(Read { data, at_end: len == left || len == 0, attributes })
     }
@@ -131,7 +131,7 @@ impl File {
         let mut done = 0;
         while done < data.len() {
             let (rest, at) = (data.slice(done..), offset + done as u64);
-            let outcome = ring::write_as(personality, fd, &rest, at, Durability::Cached).await;
+            let outcome = ring::write_cached(personality, fd, &rest, at).await;
             self.node.note_write();
             match outcome {
                 Ok(len) if len > 0 => done += len,

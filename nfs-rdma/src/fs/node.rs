@@ -96,14 +96,14 @@ impl Node {
         Some(Attributes::of(self.fd())?).filter(lives).ok_or(Status::Stale)
     }
 
-    pub fn open_channel(&self, direction: Direction) -> Option<BorrowedFd<'_>> {
-        self.channels[direction as usize].get().map(|fd| fd.as_fd())
+    pub fn open_channel(&self, direction: Direction) -> Option<&Arc<OwnedFd>> {
+        self.channels[direction as usize].get()
     }
 
     /// A descriptor for the data of a regular file, or for syncing a directory. Blocks.
     pub fn channel(&self, direction: Direction) -> Result<BorrowedFd<'_>> {
         if let Some(fd) = self.open_channel(direction) {
-            return Ok(fd);
+            return Ok(fd.as_fd());
         }
         let (access, bit) = match (self.kind, direction) {
             (Kind::File | Kind::Directory, Direction::Read) => (OFlags::RDONLY, Mode::RUSR),
@@ -155,7 +155,8 @@ impl Node {
 
     fn sync_now(&self) -> rustix::io::Result<()> {
         // The writer has been open for all of our writes, so it hears of all of their failures.
-        match self.open_channel(Direction::Write).or_else(|| self.channel(Direction::Read).ok()) {
+        let writer = self.open_channel(Direction::Write).map(AsFd::as_fd);
+        match writer.or_else(|| self.channel(Direction::Read).ok()) {
             Some(fd) => rustix::fs::fsync(fd),
             None => rustix::fs::syncfs(&self.volume.root),
         }

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use millrace_config::ExportConfig;
-use millrace_reactor::Semaphore;
+use millrace_reactor::{BufferCache, Semaphore};
 use millrace_transport::Incoming;
 
 use super::chunks::{Greeting, Header, Placement};
@@ -26,8 +26,11 @@ impl Rig {
         let service = Arc::new(Service::new(state_folder, Arc::new(())).expect("a state folder"));
         service.fs.commit(service.fs.prepare(exports).expect("sound exports"));
         let seat = service.seat(PEER.address).expect("a seat");
-        let fabric =
-            Fabric::Tcp { quota: Semaphore::new(8 << 20), service: (PEER.address, 2049).into() };
+        let fabric = Fabric::Tcp {
+            quota: Semaphore::new(8 << 20),
+            buffers: BufferCache::plain().expect("a cache"),
+            service: (PEER.address, 2049).into(),
+        };
         Self(Link::new(service, PEER, seat, fabric))
     }
 
@@ -54,7 +57,8 @@ impl Rig {
 pub fn rdma_header(bytes: &[u8]) {
     let greeting = Greeting::decode(bytes);
     assert_eq!(Greeting::decode(&greeting.encode()), greeting);
-    let Ok(header) = Header::decode(&mut Decoder::new(bytes)) else { return };
+    let mut header = Header::default();
+    let Ok(()) = header.decode(&mut Decoder::new(bytes)) else { return };
     for pair in header.reads.windows(2) {
         assert!(pair[0].position + pair[0].chunk.capacity() <= pair[1].position);
     }

@@ -26,7 +26,7 @@ const TEARDOWN_LIMIT: Duration = Duration::from_secs(2);
 #[derive(Default)]
 pub(super) struct Lent {
     pub _buf: Option<Buf>,
-    pub _fd: Option<OwnedFd>,
+    pub _fd: Option<Arc<OwnedFd>>,
 }
 
 enum Progress {

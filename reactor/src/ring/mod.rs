@@ -7,7 +7,8 @@ mod driver;
 mod personality;
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 pub(crate) use driver::Driver;
 use driver::Lent;
@@ -30,6 +31,9 @@ pub enum Durability {
     DataAndMetadata,
 }
 
+/// A copy this long would hold up the poller's other requests for more than a wake-up costs.
+const LONG_COPY_LEN: usize = 128 << 10;
+
 fn raw(fd: BorrowedFd<'_>) -> Fd {
     Fd(fd.as_raw_fd())
 }
@@ -49,48 +53,81 @@ pub unsafe fn submit(entry: squeue::Entry, buf: Option<Buf>) -> Operation {
     unsafe { Operation::start(entry, Lent { _buf: buf, _fd: None }) }
 }
 
-pub async fn read(fd: impl AsFd, buf: &Buf, offset: u64) -> io::Result<usize> {
-    let (fd, start, len) = (raw(fd.as_fd()), buf.as_ptr(), len_of(buf));
-    let entry = match buf.fixed_index() {
+#[inline]
+fn read_entry(fd: BorrowedFd<'_>, buf: &Buf, offset: u64) -> squeue::Entry {
+    let (fd, start, len) = (raw(fd), buf.as_ptr(), len_of(buf));
+    match buf.fixed_index() {
         Some(index) => opcode::ReadFixed::new(fd, start, len, index).offset(offset).build(),
         None => opcode::Read::new(fd, start, len).offset(offset).build(),
-    };
-    // SAFETY: the entry points into `buf` alone.
-    unsafe { submit(entry, Some(buf.clone())) }.await
+    }
 }
 
-pub fn write(
-    fd: impl AsFd,
+#[inline]
+fn write_entry(
+    fd: BorrowedFd<'_>,
     buf: &Buf,
     offset: u64,
     durability: Durability,
-) -> impl Future<Output = io::Result<usize>> {
-    write_as(None, fd, buf, offset, durability)
-}
-
-/// Like [`write()`], under other credentials if some are given.
-pub async fn write_as(
-    personality: Option<&Personality>,
-    fd: impl AsFd,
-    buf: &Buf,
-    offset: u64,
-    durability: Durability,
-) -> io::Result<usize> {
-    let (fd, start, len) = (raw(fd.as_fd()), buf.as_ptr(), len_of(buf));
+) -> squeue::Entry {
+    let (fd, start, len) = (raw(fd), buf.as_ptr(), len_of(buf));
     let flags = match durability {
         Durability::Cached => 0,
         Durability::Data => libc::RWF_DSYNC,
         Durability::DataAndMetadata => libc::RWF_SYNC,
     };
-    let entry = match buf.fixed_index() {
+    match buf.fixed_index() {
         Some(index) => {
             opcode::WriteFixed::new(fd, start, len, index).offset(offset).rw_flags(flags).build()
         }
         None => opcode::Write::new(fd, start, len).offset(offset).rw_flags(flags).build(),
-    };
-    let entry = entry.personality(personality.map_or(0, |personality| personality.id));
+    }
+}
+
+pub async fn read(fd: impl AsFd, buf: &Buf, offset: u64) -> io::Result<usize> {
     // SAFETY: the entry points into `buf` alone.
-    unsafe { submit(entry, Some(buf.clone())) }.await
+    unsafe { submit(read_entry(fd.as_fd(), buf, offset), Some(buf.clone())) }.await
+}
+
+pub async fn write(
+    fd: impl AsFd,
+    buf: &Buf,
+    offset: u64,
+    durability: Durability,
+) -> io::Result<usize> {
+    // SAFETY: the entry points into `buf` alone.
+    unsafe { submit(write_entry(fd.as_fd(), buf, offset, durability), Some(buf.clone())) }.await
+}
+
+/// A read through the page cache. A long one is copied by a thread of the kernel's.
+#[inline]
+pub fn read_cached(file: &Arc<OwnedFd>, buf: &Buf, offset: u64) -> Operation {
+    // SAFETY: the entry names `file` and `buf` alone.
+    unsafe { copy(read_entry(file.as_fd(), buf, offset), file, buf) }
+}
+
+/// A write to the page cache, as [`read_cached`], under other credentials if some are given.
+#[inline]
+pub fn write_cached(
+    personality: Option<&Personality>,
+    file: &Arc<OwnedFd>,
+    buf: &Buf,
+    offset: u64,
+) -> Operation {
+    let entry = write_entry(file.as_fd(), buf, offset, Durability::Cached);
+    // SAFETY: the entry names `file` and `buf` alone.
+    unsafe { copy(entry.personality(personality.map_or(0, |it| it.id)), file, buf) }
+}
+
+/// # Safety
+/// `entry` must name no descriptor but `file`, and no memory outside `buf`.
+#[inline]
+unsafe fn copy(entry: squeue::Entry, file: &Arc<OwnedFd>, buf: &Buf) -> Operation {
+    let (entry, _fd) = match buf.len() < LONG_COPY_LEN {
+        true => (entry, None),
+        false => (entry.flags(squeue::Flags::ASYNC), Some(file.clone())),
+    };
+    // SAFETY: the caller's contract. A worker looks the descriptor up late, so that is lent too.
+    unsafe { Operation::start(entry, Lent { _buf: Some(buf.clone()), _fd }) }
 }
 
 /// For operations that the kernel hands to a worker, which looks the descriptor up late: they get
@@ -99,7 +136,7 @@ async fn on_worker(fd: BorrowedFd<'_>, entry: impl FnOnce(Fd) -> squeue::Entry) 
     let own = fd.try_clone_to_owned()?;
     let entry = entry(raw(own.as_fd()));
     // SAFETY: the callers' entries point to no memory.
-    unsafe { Operation::start(entry, Lent { _buf: None, _fd: Some(own) }) }.await.map(drop)
+    unsafe { Operation::start(entry, Lent { _buf: None, _fd: Some(own.into()) }) }.await.map(drop)
 }
 
 pub async fn fsync(fd: impl AsFd) -> io::Result<()> {

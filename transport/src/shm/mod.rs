@@ -6,6 +6,7 @@
 //! end of the connection. While both sides are busy, an I/O takes no system call.
 
 mod control;
+mod copy;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod handshake;

@@ -2,16 +2,17 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::{io, ptr};
 
 use futures_lite::future::BoxedLocal;
 use millrace_reactor::{HOUSEKEEPING, Idling, MAX_BUFFER_LEN, Region, Source, unblock, watch};
 use rustix::net::{self, SendFlags, Shutdown};
 
 use super::control::{self, Packet};
+use super::copy::{copy_ahead_of, prefetch};
 use super::ring::{Direction, MAX_MESSAGES, Ring};
 use crate::census::{self, Counted};
 use crate::connection::Switchboard;
@@ -21,8 +22,6 @@ use crate::fabric::{Fault, QueuePair, ReceiveRequest, SendRequest, Span, Work};
 const MAX_POOLS: usize = 4096;
 /// Messages taken from one peer in one turn.
 const BATCH: usize = 16;
-
-const PREFETCH_LEN: usize = 4096;
 
 struct Pool {
     key: u32,
@@ -113,21 +112,17 @@ impl SendRequest {
     }
 }
 
-/// Starts a block on its way from memory while the one before it is being copied.
-#[inline]
-fn prefetch(span: &Span) {
-    #[cfg(target_arch = "x86_64")]
-    for offset in (0..(span.len as usize).min(PREFETCH_LEN)).step_by(64) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: a prefetch reads nothing, and cannot fault.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(span.start.wrapping_add(offset).cast()) };
-    }
-}
-
+/// `next` is what will be copied after it.
+///
 /// # Safety
 /// The memory that `work` names must be valid.
 #[inline]
-unsafe fn carry_out(work: Work, ring: &mut Ring, pools: &[Pool]) -> Result<(), &'static str> {
+unsafe fn carry_out(
+    work: Work,
+    next: Span,
+    ring: &mut Ring,
+    pools: &[Pool],
+) -> Result<(), &'static str> {
     let (from, to, len) = match work {
         // SAFETY: the caller's contract.
         Work::Send { head, body, .. } => return unsafe { ring.write(head, body) },
@@ -142,7 +137,7 @@ unsafe fn carry_out(work: Work, ring: &mut Ring, pools: &[Pool]) -> Result<(), &
     };
     // SAFETY: one side is the caller's promise, and `locate` checked the other, which is in a
     // different mapping.
-    unsafe { ptr::copy_nonoverlapping(from, to, len as usize) };
+    unsafe { copy_ahead_of(next, from, to, len as usize) };
     Ok(())
 }
 
@@ -150,13 +145,12 @@ impl QueuePair for Pair {
     unsafe fn post_sends(&self, requests: &[SendRequest]) -> io::Result<()> {
         let (mut ring, pools) = (self.outbound.borrow_mut(), self.pools.borrow());
         let mut ahead = requests.iter().filter_map(SendRequest::payload);
-        ahead.next().inspect(prefetch);
+        prefetch(ahead.next().unwrap_or(Span::EMPTY));
         for request in requests {
-            if request.payload().is_some() {
-                ahead.next().inspect(prefetch);
-            }
+            let next = request.payload().and_then(|_| ahead.next()).unwrap_or(Span::EMPTY);
             // SAFETY: the caller's contract.
-            unsafe { carry_out(request.work, &mut ring, &pools) }.map_err(io::Error::other)?;
+            unsafe { carry_out(request.work, next, &mut ring, &pools) }
+                .map_err(io::Error::other)?;
             if request.signalled {
                 self.sent.borrow_mut().push(request.id);
             }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::{io, mem};
 
 use futures_lite::future::BoxedLocal;
-use millrace_reactor::HOUSEKEEPING;
+use millrace_reactor::{HOUSEKEEPING, PAGE_LEN, note_batch};
 use rdma_sys::*;
 
 use super::cm::{Event, Id};
@@ -20,7 +20,7 @@ use crate::mkey_cache::{LocalKeys, MkeyCache};
 use crate::{Access, Limits};
 
 /// Devices do not say how much they take inline, and refuse a queue pair that asks for more.
-const INLINE_LENS: [u32; 5] = [128, 96, 64, 48, 0];
+const INLINE_LENS: [u32; 6] = [256, 128, 96, 64, 48, 0];
 
 /// Keeps alive all that the queue pair refers to. Dropping it can block.
 struct RawPair {
@@ -203,11 +203,13 @@ impl QueuePair for Pair {
         let mut chain = self.sends.borrow_mut();
         chain.clear();
         chain.extend(requests.iter().map(|request| translate(request, max_inline)));
-        let mut first = ptr::null_mut();
+        let (mut first, mut bytes) = (ptr::null_mut(), 0);
         for (wr, elements) in chain.iter_mut().rev() {
+            bytes += elements[0].length as usize;
             (wr.sg_list, wr.next) = (elements.as_mut_ptr(), first);
             first = wr;
         }
+        note_batch(bytes / PAGE_LEN);
         // SAFETY: the chain is whole and outlives the call; what it names is the caller's promise.
         let posted = checked(unsafe { ibv_post_send(handle, first, &mut ptr::null_mut()) });
         for request in requests {
