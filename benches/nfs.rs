@@ -1,17 +1,19 @@
 //! Linux's client against our NFS server and against knfsd, over RDMA in one guest; then, outside
 //! it, the daemon's memory after a million files.
 //!
-//! `BENCH_PARTS` picks among `data`, `names` and `memory`; `BENCH_NFS` gives the version, and
-//! `BENCH_FS=xfs` puts both exports on XFS over a RAM disk instead of tmpfs.
+//! `BENCH_PARTS` picks among `data`, `names` and `memory`; `BENCH_NFS` lists the versions;
+//! `BENCH_FS=xfs` puts both exports on XFS over a RAM disk instead of tmpfs; and `BENCH_UID` works on
+//! names as that user instead of root.
 
 use std::path::Path;
 use std::time::Instant;
-use std::{env, fs};
+use std::{env, fs, thread};
 
-use millrace_lab::bench::{Comparison, seconds};
+use millrace_lab::bench::{Comparison, fio_iops, seconds, wanted};
 use millrace_lab::nfs::v3::{NFS, place};
 use millrace_lab::nfs::{Knfsd, Mount, RpcClient};
 use millrace_lab::{Daemon, Fio, Lab, sh, write};
+use rustix::thread::{Uid, set_thread_uid};
 
 const TRANSFERS: [(&str, &str); 6] = [
     ("4 KiB read, depth 1", "rw=randread bs=4k iodepth=1"),
@@ -22,12 +24,8 @@ const TRANSFERS: [(&str, &str); 6] = [
     ("256 KiB write, depth 8", "rw=randwrite bs=256k iodepth=8"),
 ];
 const NAME_ROWS: [&str; 4] = ["create", "stat", "unlink", "list, entries"];
-const FILES_PER_SECOND_OF_RUN: usize = 300;
+const FILES_PER_SECOND_OF_RUN: usize = 600;
 const LISTED_FILES: usize = 20_000;
-
-fn wanted(part: &str) -> bool {
-    env::var("BENCH_PARTS").map_or(true, |parts| parts.contains(part))
-}
 
 fn main() {
     if wanted("data") || wanted("names") {
@@ -44,7 +42,6 @@ fn main() {
 }
 
 fn beside_knfsd() {
-    let version = env::var("BENCH_NFS").unwrap_or("3".into());
     let medium = env::var("BENCH_FS").unwrap_or("tmpfs".into());
     for (index, path) in ["/run/theirs", "/run/ours"].into_iter().enumerate() {
         sh(match &*medium {
@@ -55,7 +52,7 @@ fn beside_knfsd() {
             ),
         });
         sh(format!(
-            "fallocate -l 64m {path}/data; dd if=/dev/zero of={path}/data bs=1M count=64 conv=notrunc"
+            "chmod 1777 {path}; fallocate -l 64m {path}/data; dd if=/dev/zero of={path}/data bs=1M count=64 conv=notrunc"
         ));
         if wanted("names") {
             create_files(&Path::new(path).join("listed"), LISTED_FILES);
@@ -72,6 +69,12 @@ fn beside_knfsd() {
         allow = ['192.0.2.1']
         root_squash = false",
     );
+    for version in env::var("BENCH_NFS").unwrap_or("3,4.1,4.2".into()).split(',') {
+        compare_version(version, &medium);
+    }
+}
+
+fn compare_version(version: &str, medium: &str) {
     let (their_path, mount_port) =
         if version == "3" { ("/run/theirs", ",mountport=2049") } else { ("/", "") };
     let theirs = Mount::new(their_path, &format!("vers={version},{}", Knfsd::OPTIONS));
@@ -92,10 +95,7 @@ fn beside_knfsd() {
 }
 
 fn transfers(mount: &Mount) -> Vec<f64> {
-    let timing = format!("time_based runtime={} ramp_time=200ms norandommap", seconds());
-    let fio = Fio::new(mount.join("data").display()).options(timing);
-    let fio = TRANSFERS.iter().fold(fio, |fio, (_, job)| fio.job(job));
-    fio.run().iter().map(|job| job.iops).collect()
+    fio_iops(Fio::new(mount.join("data").display()), TRANSFERS.map(|(_, job)| job))
 }
 
 fn create_files(folder: &Path, count: usize) {
@@ -108,12 +108,17 @@ fn create_files(folder: &Path, count: usize) {
 /// One process, one call after another. The client's caches are dropped before each row.
 fn names(mount: &Mount) -> Vec<f64> {
     let (folder, count) = (mount.join("names"), FILES_PER_SECOND_OF_RUN * seconds());
+    let uid = env::var("BENCH_UID").map_or(0, |uid| uid.parse().expect("a user ID"));
     let files = || (0..count).map(|number| folder.join(number.to_string()));
-    let rate = |count: usize, work: &dyn Fn()| {
+    let rate = |count: usize, work: &(dyn Fn() + Sync)| {
         write("/proc/sys/vm/drop_caches", "3");
-        let start = Instant::now();
-        work();
-        count as f64 / start.elapsed().as_secs_f64()
+        let timed = || {
+            set_thread_uid(Uid::from_raw(uid)).expect("become the user");
+            let start = Instant::now();
+            work();
+            count as f64 / start.elapsed().as_secs_f64()
+        };
+        thread::scope(|scope| scope.spawn(timed).join().expect("the work"))
     };
     let list = || assert_eq!(fs::read_dir(mount.join("listed")).unwrap().count(), LISTED_FILES);
     let rates = vec![

@@ -2,25 +2,50 @@
 
 use std::{env, fmt};
 
-/// How many rounds to run: `BENCH_ROUNDS`, or 5.
+use crate::{Fio, FioJob};
+
+/// How many rounds to run: `BENCH_ROUNDS`, or 7.
 pub fn rounds() -> usize {
-    setting("BENCH_ROUNDS", 5)
+    setting("BENCH_ROUNDS", 7)
 }
 
-/// How long to run one workload in one round: `BENCH_SECONDS`, or 3.
+/// How long to run one workload in one round: `BENCH_SECONDS`, or 1.
 pub fn seconds() -> usize {
-    setting("BENCH_SECONDS", 3)
+    setting("BENCH_SECONDS", 1)
 }
 
-/// One round of `millrace bench`, on the second core.
-pub fn iops(url: &str, options: &str) -> f64 {
-    let timing = format!("--runtime {} --ramp_time 300ms", seconds());
-    let json = crate::sh(format!(
-        "taskset -c 1 millrace bench '{url}' {options} {timing} --overwrite --json"
-    ));
+/// Whether to run a part of a benchmark: all of them, unless `BENCH_PARTS` lists some.
+pub fn wanted(part: &str) -> bool {
+    env::var("BENCH_PARTS").map_or(true, |parts| parts.split(',').any(|listed| listed == part))
+}
+
+/// The report of one round of `millrace bench`, on the second core.
+pub fn report(url: &str, options: &str) -> serde_json::Value {
+    let timing = format!("--runtime {} --ramp_time 200ms", seconds());
+    let json = crate::sh(format!("taskset -c 1 millrace bench '{url}' {options} {timing} --json"));
     let report: serde_json::Value = serde_json::from_str(&json).expect("a report");
     assert_eq!(report["errors"], 0);
-    report["iops"].as_f64().expect("a figure")
+    report
+}
+
+/// For a disk that may be overwritten.
+pub fn iops(url: &str, options: &str) -> f64 {
+    report(url, &format!("{options} --overwrite"))["iops"].as_f64().expect("a figure")
+}
+
+/// A fio job's options, as `millrace bench` takes them.
+pub fn as_options(job: &str) -> String {
+    job.split(' ').map(|option| format!("--{option} ")).collect()
+}
+
+/// One round of each job, in one run of fio.
+pub fn fio_round(fio: Fio, jobs: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<FioJob> {
+    let timing = format!("time_based runtime={} ramp_time=200ms norandommap", seconds());
+    jobs.into_iter().fold(fio.options(timing), Fio::job).run()
+}
+
+pub fn fio_iops(fio: Fio, jobs: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<f64> {
+    fio_round(fio, jobs).iter().map(|job| job.iops).collect()
 }
 
 fn setting(name: &str, default: usize) -> usize {
@@ -45,7 +70,8 @@ impl<'a> Comparison<'a> {
         Self { title: title.into(), rows, contenders: Vec::new() }
     }
 
-    /// Adds a column. `round` measures every row once. Ratios are to the first contender.
+    /// Adds a column. `round` measures every row once. Its ratio is the median of its ratios to the first
+    /// contender in each round.
     pub fn contender(mut self, name: &str, round: impl FnMut() -> Vec<f64> + 'a) -> Self {
         self.contenders.push((name.into(), Box::new(round)));
         self
@@ -65,24 +91,21 @@ impl<'a> Comparison<'a> {
                 samples[index].iter_mut().zip(values).for_each(|(row, value)| row.push(value));
             }
         }
-        let columns = samples.into_iter().map(|rows| rows.into_iter().map(Spread::of).collect());
-        let columns: Vec<Vec<Spread>> = columns.collect();
-        self.print(&columns);
-        columns
+        self.print(&samples);
+        samples.into_iter().map(|rows| rows.into_iter().map(Spread::of).collect()).collect()
     }
 
-    fn print(&self, columns: &[Vec<Spread>]) {
+    fn print(&self, samples: &[Vec<Vec<f64>>]) {
         let names = self.contenders.iter().map(|(name, _)| format!(" {name} |"));
         println!("\n| {} |{}", self.title, names.collect::<String>());
-        println!("|---|{}", "---|".repeat(columns.len()));
+        println!("|---|{}", "---|".repeat(samples.len()));
         for (row, name) in self.rows.iter().enumerate() {
-            print!("| {name} | {} |", columns[0][row]);
-            for column in &columns[1..] {
-                print!(
-                    " {}, **{:.2}x** |",
-                    column[row],
-                    column[row].median / columns[0][row].median
-                );
+            let base = &samples[0][row];
+            print!("| {name} | {} |", Spread::of(base.clone()));
+            for column in &samples[1..] {
+                let ratios = column[row].iter().zip(base).map(|(own, base)| own / base);
+                let ratio = Spread::of(ratios.collect()).median;
+                print!(" {}, **{ratio:.2}x** |", Spread::of(column[row].clone()));
             }
             println!();
         }

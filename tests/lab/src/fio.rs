@@ -169,6 +169,13 @@ pub struct FioJob {
 }
 
 impl FioJob {
+    /// A percentile of completion latency, such as `99.9`, in the slower direction.
+    pub fn latency_us(&self, percentile: f64) -> f64 {
+        let key = format!("{percentile:.6}");
+        let of = |kind| self.json[kind]["clat_ns"]["percentile"][&key].as_f64();
+        ["read", "write", "trim"].into_iter().filter_map(of).fold(0.0, f64::max) / 1000.0
+    }
+
     fn checked(json: &Value) -> Self {
         let sum = |field: &str| -> f64 {
             ["read", "write", "trim"].iter().filter_map(|kind| json[kind][field].as_f64()).sum()

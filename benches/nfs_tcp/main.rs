@@ -1,0 +1,123 @@
+//! NFS 3 over loopback TCP through libnfs, beside NFS-Ganesha, for each second of the server's CPU.
+//! Ganesha needs root. Both export the file system that holds Cargo's `target` folder.
+
+mod libnfs;
+
+use std::net::TcpListener;
+use std::path::Path;
+use std::time::{Duration, Instant};
+use std::{fs, iter};
+
+use libnfs::{BLOCK_LEN, Call, Client, File};
+use millrace_lab::bench::{Comparison, seconds};
+use millrace_lab::{Daemon, Process, sh, wait_for, write};
+
+const ROWS: [&str; 8] = [
+    "4 KiB read, depth 32",
+    "4 KiB write, depth 32",
+    "4 KiB read, depth 1",
+    "4 KiB write, depth 1",
+    "create, depth 32",
+    "stat, depth 32",
+    "unlink, depth 32",
+    "list, entries",
+];
+const FILE_LEN: u64 = 64 << 20;
+const FILES_PER_SECOND_OF_RUN: usize = 2000;
+const LISTED_FILES: usize = 20_000;
+
+fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").and_then(|it| it.local_addr()).expect("a port").port()
+}
+
+fn populate(export: &Path) {
+    fs::create_dir_all(export.join("listed")).expect("a folder");
+    sh(format!("cd {export:?}; head -c {FILE_LEN} /dev/urandom >data"));
+    sh(format!("cd {export:?}/listed; seq {LISTED_FILES} | xargs touch; sync"));
+}
+
+fn mount(export: &Path, nfs_port: u16, mount_port: u16) -> Client {
+    let url =
+        format!("nfs://127.0.0.1{}?nfsport={nfs_port}&mountport={mount_port}", export.display());
+    wait_for("the mount", || Client::mount(&url).ok())
+}
+
+fn ganesha(folder: &Path, export: &Path) -> (Process, Client) {
+    let (nfs_port, mount_port) = (free_port(), free_port());
+    let config = format!(
+        "NFS_CORE_PARAM {{ Bind_addr = 127.0.0.1; NFS_Port = {nfs_port}; MNT_Port = {mount_port};
+            Protocols = 3; Enable_NLM = false; Enable_RQUOTA = false; Enable_UDP = false; }}
+        NFSV4 {{ Graceless = true; RecoveryRoot = {folder:?}; }}
+        EXPORT {{ Export_Id = 1; Path = {export:?}; Protocols = 3; Access_Type = RW;
+            Squash = No_Root_Squash; FSAL {{ Name = VFS; }} }}"
+    );
+    write(folder.join("conf"), config);
+    let server =
+        Process::spawn(format!("ganesha.nfsd -F -L STDERR -f {folder:?}/conf -p {folder:?}/pid"));
+    (server, mount(export, nfs_port, mount_port))
+}
+
+fn millrace(export: &Path) -> (Daemon, Client) {
+    let port = free_port();
+    let daemon = Daemon::start(format!(
+        "[nfs]
+        listen = ['tcp://127.0.0.1:{port}']
+        rpcbind = false
+        [[nfs.export]]
+        path = {export:?}
+        allow = ['127.0.0.1']
+        root_squash = false"
+    ));
+    (daemon, mount(export, port, port))
+}
+
+fn main() {
+    let folder = tempfile::TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).expect("a folder");
+    let exports = ["theirs", "ours"].map(|name| folder.path().join(name));
+    exports.iter().for_each(|export| populate(export));
+    let (theirs, ours) = (ganesha(folder.path(), &exports[0]), millrace(&exports[1]));
+    Comparison::new("Per second of the server's CPU", ROWS)
+        .contender("NFS-Ganesha", || measure(&theirs.0, &theirs.1))
+        .contender("Millrace", || measure(&ours.0, &ours.1))
+        .run();
+}
+
+/// The CPU time of all of a process's threads, also those that have ended.
+fn cpu_time(server: &Process) -> Duration {
+    let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    // SAFETY: each call fills in the one value that it is given.
+    unsafe {
+        assert_eq!(libc::clock_getcpuclockid(server.pid().cast_signed(), &raw mut clock), 0);
+        assert_eq!(libc::clock_gettime(clock, &raw mut time), 0);
+    }
+    Duration::new(time.tv_sec.cast_unsigned(), time.tv_nsec.try_into().expect("under a second"))
+}
+
+fn measure(server: &Process, client: &Client) -> Vec<f64> {
+    let rate = |work: &dyn Fn() -> usize| {
+        let before = cpu_time(server);
+        work() as f64 / (cpu_time(server) - before).as_secs_f64()
+    };
+    let file = client.open("/data");
+    let transfer = |depth, call: fn(File, u64) -> Call| {
+        let end = Instant::now() + Duration::from_secs(seconds() as u64);
+        let block = || fastrand::u64(..FILE_LEN / BLOCK_LEN) * BLOCK_LEN;
+        let next = || (Instant::now() < end).then(|| call(file, block()));
+        rate(&|| client.call(depth, iter::from_fn(next)))
+    };
+    let paths = || (0..FILES_PER_SECOND_OF_RUN * seconds()).map(|number| format!("/{number}"));
+    let list = || {
+        assert_eq!(client.list("/listed"), LISTED_FILES + 2);
+        LISTED_FILES
+    };
+    vec![
+        transfer(32, Call::Read),
+        transfer(32, Call::Write),
+        transfer(1, Call::Read),
+        transfer(1, Call::Write),
+        rate(&|| client.create(32, paths())),
+        rate(&|| client.call(32, paths().map(Call::Stat))),
+        rate(&|| client.call(32, paths().map(Call::Unlink))),
+        rate(&list),
+    ]
+}
