@@ -68,7 +68,8 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let (lun, none) = (Lun::new(0), Descriptor::None);
     let command = |data_out, data_in| {
         let attribute = TaskAttribute::Simple;
-        let command = Command { tag: 1, lun, attribute, cdb: [0; 16], data_out, data_in };
+        let command =
+            Command { tag: 1, lun, attribute, cdb: [0; 16], data_out, data_in, revoke: true };
         command.encode(&mut [0; IMMEDIATE_OFFSET as usize]).to_vec()
     };
     let direct = Descriptor::Direct(RemoteSegment { address: 4096, key: 1, len: 512 });
@@ -96,6 +97,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         max_ti_iu_len: 64,
         multichannel: 0,
         immediate: true,
+        can_revoke: true,
     };
     let mut seeds = vec![
         command(direct, none),

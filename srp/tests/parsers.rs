@@ -37,7 +37,7 @@ proptest! {
         let (none, direct) = (Descriptor::None, Descriptor::Direct(RemoteSegment { address, key, len }));
         let (data_out, data_in) = [(none, none), (direct, none), (none, direct), (Descriptor::Immediate { len }, none)][form];
         let lun = Lun::from_wire(lun);
-        let command = Command { tag, lun, attribute: TaskAttribute::Simple, cdb, data_out, data_in };
+        let command = Command { tag, lun, attribute: TaskAttribute::Simple, cdb, data_out, data_in, revoke: tag % 2 == 0 };
         prop_assert_eq!(InitiatorIu::parse(command.encode(&mut [0xff; 68])), Ok(InitiatorIu::Command(command)));
         let abort = TaskFunction::AbortTask(address);
         let expected = InitiatorIu::TaskManagement(TaskManagement { tag, lun, function: Some(abort) });

@@ -79,8 +79,16 @@ pub(crate) struct ReceiveRequest {
     pub into: Span,
 }
 
-/// The length received, or what went wrong. Reported to [`crate::connection::Switchboard`].
-pub(crate) type Outcome = Result<u32, Fault>;
+/// Reported to [`crate::connection::Switchboard`].
+pub(crate) type Outcome = Result<Arrival, Fault>;
+
+/// What a receive has brought. For other requests it means nothing.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Arrival {
+    pub len: u32,
+    /// The key of ours that the device revoked as the message came.
+    pub revoked: Option<u32>,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Fault {

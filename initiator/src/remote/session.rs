@@ -74,6 +74,8 @@ struct Slot {
     /// Present from its sending until its reply.
     sent: Option<(Kind, Instant)>,
     reply: Option<Reply>,
+    /// The key that the reply has revoked.
+    revoked: Option<u32>,
     waker: Option<Waker>,
 }
 
@@ -87,6 +89,7 @@ pub(super) struct Session {
     pub command_timeout: Duration,
     lun: Lun,
     max_immediate_len: usize,
+    target_revokes: bool,
     credits: Cell<i64>,
     table: RefCell<Table>,
     /// Lines up the commands beyond the credits granted at login, so that few wait for `capacity`.
@@ -112,6 +115,7 @@ impl Session {
             command_timeout: ticket.command_timeout,
             lun: ticket.lun,
             max_immediate_len: immediate.map_or(0, |at| it_iu_len.saturating_sub(at.into())),
+            target_revokes: response.can_revoke,
             credits: Cell::new(response.credits.into()),
             table: RefCell::new(Table { slots, free: (0..count).rev().collect() }),
             line: Semaphore::new(count.min(response.credits as usize) - 1),
@@ -199,7 +203,9 @@ impl Session {
         };
         let (tag, attribute) = (self.tag(index, Kind::Command), TaskAttribute::Simple);
         let mut iu = [0; IMMEDIATE_OFFSET as usize];
-        let iu = Command { tag, lun: self.lun, attribute, cdb, data_out, data_in }.encode(&mut iu);
+        let revoke = self.target_revokes && exposure.as_ref().is_some_and(|it| it.is_window);
+        let iu = Command { tag, lun: self.lun, attribute, cdb, data_out, data_in, revoke }
+            .encode(&mut iu);
         match immediate {
             Some(buf) => connection.send_with(iu, Some(buf.clone()), None).await,
             None => connection.send(iu).await,
@@ -207,7 +213,8 @@ impl Session {
         .map_err(unsent)?;
 
         let reply = self.reply(index).await;
-        if let Some(exposure) = exposure {
+        let revoked = self.table.borrow_mut().slots[index].revoked.take();
+        if let Some(Err(exposure)) = exposure.map(|it| connection.try_revoke(it, revoked)) {
             connection.revoke(exposure).await;
         }
         let (status, sense, residual) = match (reply, access) {
@@ -257,21 +264,23 @@ impl Session {
 
     /// Ends a command that the target has aborted, unless its answer came first.
     pub fn mark_aborted(&self, tag: u64) {
-        let _ = self.settle(tag, |_| Ok(Reply::Aborted));
+        let _ = self.settle(tag, None, |_| Ok(Reply::Aborted));
     }
 
     #[inline]
     fn settle(
         &self,
         tag: u64,
+        key: Option<u32>,
         reply: impl FnOnce(Kind) -> Result<Reply, Malformed>,
     ) -> Result<(), Malformed> {
         let mut table = self.table.borrow_mut();
         let slot = table.slots.get_mut((tag & 0xffff) as usize).filter(|slot| slot.tag == tag);
-        let Some(Slot { sent: sent @ Some(_), reply: place, waker, .. }) = slot else {
+        let Some(Slot { sent: sent @ Some(_), reply: place, revoked, waker, .. }) = slot else {
             return Err(Malformed("its tag is that of no request"));
         };
         *place = sent.take().map(|(kind, _)| reply(kind)).transpose()?;
+        *revoked = key;
         waker.take().into_iter().for_each(Waker::wake);
         Ok(())
     }
@@ -298,7 +307,7 @@ impl Session {
     fn take(&self, message: Message, bytes: &mut [u8]) -> Result<Option<[u8; 16]>, Malformed> {
         let (credits, answer) = match TargetIu::parse(message.copy_start(bytes))? {
             TargetIu::Response(response) => {
-                self.settle(response.tag, |kind| reply_in(&response, kind))?;
+                self.settle(response.tag, message.revoked_key(), |kind| reply_in(&response, kind))?;
                 (response.credits, None)
             }
             TargetIu::Request { opcode, tag, credits } => {

@@ -39,8 +39,15 @@ async fn serve(incoming: Incoming, script: &Script) -> Result<(), Closed> {
     let connection = incoming.prepare(shape).await.unwrap();
     let (tag, multichannel, immediate) = (0, 0, false);
     let (max_it_iu_len, max_ti_iu_len) = (512, 256);
-    let accept =
-        LoginResponse { tag, credits: 4, max_it_iu_len, max_ti_iu_len, multichannel, immediate };
+    let accept = LoginResponse {
+        tag,
+        credits: 4,
+        max_it_iu_len,
+        max_ti_iu_len,
+        multichannel,
+        immediate,
+        can_revoke: false,
+    };
     incoming.accept(&connection, &accept.encode()).await.map_err(|_| Closed)?;
     loop {
         let command = match InitiatorIu::parse(&connection.receive().await?.payload().to_vec()) {

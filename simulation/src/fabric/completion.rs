@@ -43,6 +43,7 @@ pub(super) enum Completed {
     Send(u64),
     Receive {
         len: usize,
+        revoked: Option<u32>,
     },
 }
 
@@ -80,10 +81,14 @@ impl Fabric {
         let pair = &mut self.pairs[pair];
         match of {
             Completed::Send(number) => pair.sends_retired = pair.sends_retired.max(number),
-            Completed::Receive { len } => {
+            Completed::Receive { len, revoked } => {
                 pair.receives_held -= 1;
                 if status == ibv_wc_status::IBV_WC_SUCCESS {
                     (out.opcode, out.byte_len) = (ibv_wc_opcode::IBV_WC_RECV, len as u32);
+                    out.wc_flags = revoked.map_or(0, |key| {
+                        out.imm_data_invalidated_rkey_union.invalidated_rkey = key;
+                        ibv_wc_flags::IBV_WC_WITH_INV.0
+                    });
                 }
             }
         }

@@ -146,7 +146,7 @@ impl Fabric {
             (_, None) => return Progress::None,
             (Operation::Send { invalidate }, Some(peer)) => {
                 self.read_payload(index, work);
-                self.deliver(index, peer, &work.payload);
+                self.deliver(index, peer, &work.payload, invalidate);
                 invalidate.inspect(|&key| self.invalidate(peer, key));
             }
             (Operation::Write(to), Some(peer)) => {
@@ -193,7 +193,7 @@ impl Fabric {
         Some(it.bytes())
     }
 
-    fn deliver(&mut self, index: usize, peer: usize, message: &[u8]) {
+    fn deliver(&mut self, index: usize, peer: usize, message: &[u8], revoked: Option<u32>) {
         let Some((id, into)) = self.pairs[peer].receives.pop_front() else {
             violation!("pair {peer} has no receive posted for a message")
         };
@@ -218,7 +218,7 @@ impl Fabric {
             report::count("messages that came before ESTABLISHED");
             self.raise(IBV_EVENT_COMM_EST, peer);
         }
-        let of = Completed::Receive { len: message.len() };
+        let of = Completed::Receive { len: message.len(), revoked };
         self.complete(Completion { pair: peer, id, status: IBV_WC_SUCCESS, of });
     }
 
@@ -274,7 +274,7 @@ impl Fabric {
             return true;
         }
         let Some((id, _)) = self.pairs[pair].receives.pop_front() else { return false };
-        let of = Completed::Receive { len: 0 };
+        let of = Completed::Receive { len: 0, revoked: None };
         self.complete(Completion { pair, id, status: IBV_WC_WR_FLUSH_ERR, of });
         true
     }

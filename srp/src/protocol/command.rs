@@ -11,6 +11,8 @@ use super::{Malformed, TOO_SHORT, split};
 const TASK_MANAGEMENT: u8 = 0x01;
 const COMMAND: u8 = 0x02;
 const LOGOUT: u8 = 0x03;
+/// A whole byte, which another initiator is unlikely to leave there by chance.
+const REVOKE: u8 = b'R';
 
 pub const COMMAND_LEN: usize = size_of::<WireCommand>();
 pub const DESCRIPTOR_LEN: usize = size_of::<WireSegment>();
@@ -23,7 +25,9 @@ pub const IMMEDIATE_OFFSET: u16 = 68;
 #[repr(C)]
 struct WireCommand {
     opcode: u8,
-    _reserved_1: [u8; 4],
+    _reserved_1: [u8; 3],
+    /// Our own use of a byte that the standard reserves.
+    extension: u8,
     /// Data-out in the high half, data-in in the low.
     formats: u8,
     out_count: u8,
@@ -134,9 +138,22 @@ pub struct Command {
     pub cdb: Cdb,
     pub data_out: Descriptor,
     pub data_in: Descriptor,
+    /// Asks for the response to revoke the key of its direct descriptor, as a SEND with
+    /// invalidation. Only for a target that has said that it can.
+    pub revoke: bool,
 }
 
 impl Command {
+    #[inline]
+    pub fn key_to_revoke(&self) -> Option<u32> {
+        match (self.data_out, self.data_in) {
+            (Descriptor::Direct(it), _) | (_, Descriptor::Direct(it)) if self.revoke => {
+                Some(it.key)
+            }
+            _ => None,
+        }
+    }
+
     #[inline]
     fn parse(wire: &WireCommand, iu: &[u8]) -> Result<Self, Malformed> {
         let mut offset = COMMAND_LEN + usize::from(wire.extra_cdb_len & 0xfc);
@@ -153,7 +170,8 @@ impl Command {
             _ => TaskAttribute::Aca,
         };
         let (tag, lun) = (wire.tag.get(), Lun::from_wire(wire.lun));
-        Ok(Self { tag, lun, attribute, cdb: wire.cdb, data_out, data_in })
+        let revoke = wire.extension == REVOKE;
+        Ok(Self { tag, lun, attribute, cdb: wire.cdb, data_out, data_in, revoke })
     }
 
     /// Encodes a simple command with at most one direct or immediate descriptor, which is all
@@ -178,8 +196,16 @@ impl Command {
             other => panic!("cannot encode the descriptors {other:?}"),
         };
         let (tag, lun, cdb) = (self.tag.into(), self.lun.to_wire(), self.cdb);
-        let wire =
-            WireCommand { opcode: COMMAND, formats, tag, lun, cdb, ..FromZeros::new_zeroed() };
+        let extension = if self.revoke { REVOKE } else { 0 };
+        let wire = WireCommand {
+            opcode: COMMAND,
+            extension,
+            formats,
+            tag,
+            lun,
+            cdb,
+            ..FromZeros::new_zeroed()
+        };
         head.copy_from_slice(wire.as_bytes());
         &iu[..len]
     }

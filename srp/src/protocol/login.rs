@@ -13,6 +13,8 @@ const RESPONSE: u8 = 0xc0;
 const REJECT: u8 = 0xc2;
 const MULTICHANNEL_MASK: u8 = 0x03;
 const IMMEDIATE: u8 = 0x80;
+/// Our own use of a flag that the standard reserves in an acceptance.
+const CAN_REVOKE: u8 = 0x40;
 /// Direct and indirect descriptors.
 pub(super) const FORMATS: u16 = 0x06;
 
@@ -183,6 +185,8 @@ pub struct LoginResponse {
     /// What became of the nexus's other channels: 0 there were none, 1 ended, 2 kept.
     pub multichannel: u8,
     pub immediate: bool,
+    /// Whether commands may ask for [`super::Command::revoke`].
+    pub can_revoke: bool,
 }
 
 impl LoginResponse {
@@ -197,6 +201,7 @@ impl LoginResponse {
             max_ti_iu_len: wire.max_ti_iu_len.get(),
             multichannel: wire.flags & MULTICHANNEL_MASK,
             immediate: wire.flags & IMMEDIATE != 0,
+            can_revoke: wire.flags & CAN_REVOKE != 0,
         })
     }
 
@@ -204,7 +209,9 @@ impl LoginResponse {
         let wire = Answer {
             max_it_iu_len: self.max_it_iu_len.into(),
             max_ti_iu_len: self.max_ti_iu_len.into(),
-            flags: self.multichannel | if self.immediate { IMMEDIATE } else { 0 },
+            flags: self.multichannel
+                | if self.immediate { IMMEDIATE } else { 0 }
+                | if self.can_revoke { CAN_REVOKE } else { 0 },
             ..Answer::new(RESPONSE, self.tag, self.credits)
         };
         let mut bytes = wire.as_bytes().to_vec();

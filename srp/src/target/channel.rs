@@ -143,7 +143,10 @@ impl Channel {
                 // The receive goes back ahead of its credit.
                 drop(message);
                 let good = self.with_credits(Response { tag: command.tag, ..Response::default() });
-                self.connection.send_at_once(good.encode(&mut [0; Response::MAX_SENT_LEN]), None);
+                self.connection.send_at_once(
+                    good.encode(&mut [0; Response::MAX_SENT_LEN]),
+                    command.key_to_revoke(),
+                );
             }
             InitiatorIu::Command(command) => {
                 let in_iu = |descriptor| {
@@ -185,9 +188,10 @@ impl Channel {
     }
 
     #[inline]
-    pub async fn respond(&self, response: Response<'_>) {
+    pub async fn respond(&self, response: Response<'_>, revoke: Option<u32>) {
         let response = self.with_credits(response);
-        let _ = self.connection.send(response.encode(&mut [0; Response::MAX_SENT_LEN])).await;
+        let iu = &mut [0; Response::MAX_SENT_LEN];
+        let _ = self.connection.send_revoking(response.encode(iu), revoke).await;
     }
 
     fn totals(&self) -> Counters {

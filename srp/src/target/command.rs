@@ -72,7 +72,10 @@ pub(super) async fn execute(
     }
     let (tag, status, sense) = (command.tag, ending.status.code(), ending.sense.as_bytes());
     let response = Response { tag, status, data_out, data_in, sense, ..Response::default() };
-    channel.gauge.waiting_for(Wait::Fabric, channel.respond(response)).await;
+    channel
+        .gauge
+        .waiting_for(Wait::Fabric, channel.respond(response, command.key_to_revoke()))
+        .await;
     operation.end(kind, len, ending.status == Status::GOOD);
 }
 
@@ -101,5 +104,5 @@ pub(super) async fn manage(request: InFlight, iu: TaskManagement) {
             TaskResponse::IncorrectLun | TaskResponse::Failed => ResponseCode::FAILED,
         },
     };
-    channel.respond(Response { tag: iu.tag, code: Some(code), ..Response::default() }).await;
+    channel.respond(Response { tag: iu.tag, code: Some(code), ..Response::default() }, None).await;
 }

@@ -86,6 +86,7 @@ impl Login {
                 _ => (!predecessors.is_empty()).into(),
             },
             immediate: self.terms.immediate_offset.is_some(),
+            can_revoke: true,
         };
         let (name, who) = (self.target.settings().name, &seat.member.applicant);
         if let Err(error) = incoming.accept(&connection, &response.encode()).await {

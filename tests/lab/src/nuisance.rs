@@ -52,6 +52,7 @@ impl Nuisance {
                     cdb: cdb::read(0, READ_BLOCKS),
                     data_out: Descriptor::None,
                     data_in: Descriptor::Direct(exposure.segment),
+                    revoke: false,
                 };
                 connection.send(command.encode(&mut [0; _])).await.expect("a send");
             }

@@ -19,6 +19,8 @@ pub(super) struct Open {
 #[must_use = "the buffer is held until this is revoked"]
 pub struct Exposure {
     pub segment: RemoteSegment,
+    /// Whether the key is this request's alone, so that the peer may revoke it.
+    pub is_window: bool,
     slot: usize,
 }
 
@@ -47,9 +49,10 @@ impl Connection {
                 (window.key, Some(window))
             }
         };
+        let is_window = window.is_some();
         let slot = shared.exposed.borrow_mut().insert(Open { window, _buf: buf.clone() });
         let segment = RemoteSegment { address: buf.as_ptr() as u64, key, len: len32(buf.len()) };
-        Ok(Exposure { segment, slot })
+        Ok(Exposure { segment, is_window, slot })
     }
 
     async fn bind(&self, buf: &Buf, registration: usize, access: Access) -> Result<Window, Closed> {
@@ -66,21 +69,34 @@ impl Connection {
     }
 
     /// Returns once the key no longer works, which on a failed connection is after its teardown.
-    #[inline]
     pub async fn revoke(&self, exposure: Exposure) {
+        let Err(exposure) = self.try_revoke(exposure, None) else { return };
         let shared = &*self.0;
-        if shared.cache.model == MemoryModel::Windows {
-            let invalidation = shared.room().await.map_or(Ticket(u64::MAX), |()| {
-                shared.sends.borrow_mut().wants_signal = true;
-                shared.push(Work::Invalidate { key: exposure.segment.key }, None)
-            });
-            if self.completed(invalidation).await.is_err() {
-                return;
-            }
+        let invalidation = shared.room().await.map_or(Ticket(u64::MAX), |()| {
+            shared.sends.borrow_mut().wants_signal = true;
+            shared.push(Work::Invalidate { key: exposure.segment.key }, None)
+        });
+        if self.completed(invalidation).await.is_ok() {
+            self.forget(&exposure);
         }
-        let open = shared.exposed.borrow_mut().try_remove(exposure.slot);
+    }
+
+    /// [`Self::revoke`], if the device has nothing to do: there is no window, or the peer has
+    /// `revoked` its key. Otherwise `exposure` comes back.
+    #[inline]
+    pub fn try_revoke(&self, exposure: Exposure, revoked: Option<u32>) -> Result<(), Exposure> {
+        if exposure.is_window && revoked != Some(exposure.segment.key) {
+            return Err(exposure);
+        }
+        self.forget(&exposure);
+        Ok(())
+    }
+
+    #[inline]
+    fn forget(&self, exposure: &Exposure) {
+        let open = self.0.exposed.borrow_mut().try_remove(exposure.slot);
         if let Some(window) = open.and_then(|open| open.window) {
-            shared.cache.return_window(window);
+            self.0.cache.return_window(window);
         }
     }
 }

@@ -21,7 +21,7 @@ use table::Address;
 pub(crate) use table::Switchboard;
 
 use crate::Path;
-use crate::fabric::{QueuePair, ReceiveRequest};
+use crate::fabric::{Arrival, QueuePair, ReceiveRequest};
 use crate::limits::Layout;
 use crate::mkey_cache::MkeyCache;
 
@@ -82,8 +82,8 @@ struct Shared {
 
     reposts: RefCell<Vec<ReceiveRequest>>,
     receives_posted: Cell<usize>,
-    /// Index and length.
-    arrived: RefCell<VecDeque<(u32, u32)>>,
+    /// Each with the index of its buffer.
+    arrived: RefCell<VecDeque<(u32, Arrival)>>,
     arrival: WaitList,
 }
 

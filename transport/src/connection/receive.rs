@@ -5,7 +5,7 @@ use std::io;
 use millrace_reactor::Buf;
 
 use super::{Closed, Connection, Shared};
-use crate::fabric::{Outcome, ReceiveRequest, Span};
+use crate::fabric::{Arrival, Outcome, ReceiveRequest, Span};
 use crate::limits::RECEIVE_UNIT;
 
 /// A message, in the receive buffer where it arrived. Dropping it posts the buffer again, ahead of
@@ -13,18 +13,24 @@ use crate::limits::RECEIVE_UNIT;
 pub struct Message {
     connection: Connection,
     index: u32,
-    len: u32,
+    arrival: Arrival,
 }
 
 impl Message {
     #[inline]
     pub fn len(&self) -> usize {
-        self.len as usize
+        self.arrival.len as usize
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.len == 0
+        self.arrival.len == 0
+    }
+
+    /// The key that the peer had this end's device revoke, for [`Connection::try_revoke`].
+    #[inline]
+    pub fn revoked_key(&self) -> Option<u32> {
+        self.arrival.revoked
     }
 
     /// Copies as much of the message as fits into `bytes`, and returns that part.
@@ -67,7 +73,7 @@ impl Connection {
     pub fn try_receive(&self) -> Result<Option<Message>, Closed> {
         self.0.check_open()?;
         let next = self.0.arrived.borrow_mut().pop_front();
-        Ok(next.map(|(index, len)| Message { connection: self.clone(), index, len }))
+        Ok(next.map(|(index, arrival)| Message { connection: self.clone(), index, arrival }))
     }
 }
 
@@ -102,8 +108,9 @@ impl Shared {
         self.receives_posted.set(self.receives_posted.get() - 1);
         self.traffic.borrow_mut().completions += 1;
         match outcome {
-            Ok(len) => {
-                self.arrived.borrow_mut().push_back((index, len.min(self.message_len)));
+            Ok(arrival) => {
+                let len = arrival.len.min(self.message_len);
+                self.arrived.borrow_mut().push_back((index, Arrival { len, ..arrival }));
                 self.arrival.wake_all();
             }
             Err(fault) => self.note_fault(fault),

@@ -22,7 +22,17 @@ impl Connection {
     /// Queues a message of at most [`SMALL_MESSAGE_LEN`] bytes.
     #[inline]
     pub fn send(&self, message: &[u8]) -> impl Future<Output = Result<(), Closed>> {
-        self.0.with_room(|| self.0.push_send(message, Span::EMPTY, None, None))
+        self.send_revoking(message, None)
+    }
+
+    /// [`Self::send_with`] with no body.
+    #[inline]
+    pub fn send_revoking(
+        &self,
+        message: &[u8],
+        invalidate: Option<u32>,
+    ) -> impl Future<Output = Result<(), Closed>> {
+        self.0.with_room(move || self.0.push_send(message, Span::EMPTY, None, invalidate))
     }
 
     /// Whether this many requests can be queued without waiting.
@@ -31,7 +41,7 @@ impl Connection {
         self.is_open() && self.0.sends.borrow().room() >= requests
     }
 
-    /// [`Self::send_with`] with no body, for a caller who has seen that there is room.
+    /// [`Self::send_revoking`], for a caller who has seen that there is room.
     #[inline]
     pub fn send_at_once(&self, message: &[u8], invalidate: Option<u32>) {
         assert!(self.0.sends.borrow().has_room());

@@ -16,7 +16,7 @@ use super::copy::{copy_ahead_of, prefetch};
 use super::ring::{Direction, MAX_MESSAGES, Ring};
 use crate::census::{self, Counted};
 use crate::connection::Switchboard;
-use crate::fabric::{Fault, QueuePair, ReceiveRequest, SendRequest, Span, Work};
+use crate::fabric::{Arrival, Fault, QueuePair, ReceiveRequest, SendRequest, Span, Work};
 
 /// Far more than a poller's budget of pinned memory can hold.
 const MAX_POOLS: usize = 4096;
@@ -198,7 +198,7 @@ impl Source for Pair {
         }
         let mut sent = self.sent.borrow_mut();
         let mut found = !sent.is_empty();
-        sent.drain(..).for_each(|id| self.switchboard.complete(id, Ok(0)));
+        sent.drain(..).for_each(|id| self.switchboard.complete(id, Ok(Arrival::default())));
         let (mut ring, mut receives) = (self.inbound.borrow_mut(), self.receives.borrow_mut());
         for _ in 0..BATCH {
             let Some(&ReceiveRequest { id, into }) = receives.front() else { break };
@@ -206,7 +206,8 @@ impl Source for Pair {
             let Some(outcome) = unsafe { ring.read(into) }.transpose() else { break };
             receives.pop_front();
             found = true;
-            self.switchboard.complete(id, outcome.map_err(Fault::Failed));
+            let arrival = outcome.map(|len| Arrival { len, revoked: None });
+            self.switchboard.complete(id, arrival.map_err(Fault::Failed));
             if outcome.is_err() {
                 self.live.set(false);
                 break;

@@ -17,7 +17,7 @@ use super::presence::Lease;
 use super::{context, made};
 use crate::census::{self, Counted};
 use crate::connection::Switchboard;
-use crate::fabric::Fault;
+use crate::fabric::{Arrival, Fault};
 
 /// Room for a dozen connections of the usual size.
 const ENTRIES: usize = 8191;
@@ -171,6 +171,14 @@ impl CompletionQueue {
     }
 }
 
+#[inline]
+fn arrival(completion: &ibv_wc) -> Arrival {
+    let has_key = completion.wc_flags & ibv_wc_flags::IBV_WC_WITH_INV.0 != 0;
+    // SAFETY: the union's fields are all one integer, and the flag says that it has been set.
+    let key = || unsafe { completion.imm_data_invalidated_rkey_union.invalidated_rkey };
+    Arrival { len: completion.byte_len, revoked: has_key.then(key) }
+}
+
 fn fault(status: ibv_wc_status::Type) -> Fault {
     use ibv_wc_status::*;
     Fault::Failed(match status {
@@ -191,7 +199,7 @@ impl Source for CompletionQueue {
         self.raw.poll(|completion| {
             count += 1;
             let outcome = match completion.status {
-                ibv_wc_status::IBV_WC_SUCCESS => Ok(completion.byte_len),
+                ibv_wc_status::IBV_WC_SUCCESS => Ok(arrival(completion)),
                 status => Err(fault(status)),
             };
             self.switchboard.complete(completion.wr_id, outcome);
