@@ -75,6 +75,7 @@ fn in_guest_over_roce() {
     Lab::new().test(|| {
         all_over_rdma();
         over_rdma("a revoked key", scenarios::a_revoked_key_no_longer_works);
+        over_rdma("a key that a response revokes", scenarios::a_response_revokes_the_key_if_asked);
     });
 }
 

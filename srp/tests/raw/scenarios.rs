@@ -14,6 +14,7 @@ use crate::client::*;
 /// Long enough for a wrong answer to come; a right target gives none however long it is.
 const A_WHILE: Duration = Duration::from_millis(200);
 const MULTICHANNEL: usize = 10;
+const CAN_REVOKE: u8 = 0x40;
 
 fn part(segment: RemoteSegment, offset: u32, len: u32) -> RemoteSegment {
     RemoteSegment { address: segment.address + u64::from(offset), len, ..segment }
@@ -65,7 +66,7 @@ pub async fn channels_of_one_nexus_are_limited(rig: &Rig) {
 pub async fn every_descriptor_form_moves_the_right_bytes(rig: &Rig) {
     let request = edited(edited(login(1), 10, &[0x80]), 48, &[0, 52]);
     let client = Client::connect(&rig.to, &request).await;
-    assert_eq!(client.acceptance[26], 0x80);
+    assert_eq!(client.acceptance[26], 0x80 | CAN_REVOKE);
     let bytes: Vec<u8> = (0..=250).cycle().take(1024).collect();
     let whole = client.expose(&bytes, Access::Read).await.1.segment;
     // Out of order, not on block boundaries, and with an empty one.
@@ -186,7 +187,7 @@ pub async fn abort_task_waits_for_the_disk_and_returns_the_credit(rig: &Rig) {
 pub async fn task_set_functions_cover_every_channel(rig: &Rig) {
     let first = Client::connect(&rig.to, &login(1)).await;
     let second = Client::connect(&rig.to, &edited(login(1), MULTICHANNEL, &[1])).await;
-    assert_eq!(second.acceptance[26], 2);
+    assert_eq!(second.acceptance[26], 2 | CAN_REVOKE);
     let sessions = rig.target.sessions().await;
     assert_ne!(sessions[0].poller, sessions[1].poller);
     let other_host = Client::connect(&rig.to, &login(2)).await;
@@ -219,7 +220,7 @@ pub async fn a_replacing_login_waits_for_the_old_writes(rig: &Rig) {
         rig.hold_writes(false);
     };
     let (new, ()) = zip(replace, release).await;
-    assert_eq!(new.acceptance[26], 1);
+    assert_eq!(new.acceptance[26], 1 | CAN_REVOKE);
     new.start_write(1, 0, 0xbb).await;
     assert_eq!(new.reply().await.status(), 0);
     assert_eq!(new.read(0, 1).await, [0xbb; 512]);
@@ -257,6 +258,21 @@ pub async fn a_revoked_key_no_longer_works(rig: &Rig) {
     let read = command(1, &read_10(0, 1), 0x01, &descriptor(exposure.segment));
     assert_eq!(client.ask(&read).await.status(), 0);
     client.connection.revoke(exposure).await;
+    buf.fill(0xee);
+    client.send(&read).await;
+    assert!(client.is_disconnected().await);
+    assert_eq!(buf.to_vec(), [0xee; 512]);
+}
+
+/// For fabrics with memory windows.
+pub async fn a_response_revokes_the_key_if_asked(rig: &Rig) {
+    let client = Client::connect(&rig.to, &login(1)).await;
+    let (buf, exposure) = client.expose(&[0xee; 512], Access::Write).await;
+    let read = command(1, &read_10(0, 1), 0x01, &descriptor(exposure.segment));
+    client.send(&edited(read.clone(), 4, b"R")).await;
+    let response = client.connection.receive().await.unwrap();
+    assert_eq!(response.revoked_key(), Some(exposure.segment.key));
+    assert!(client.connection.try_revoke(exposure, response.revoked_key()).is_ok());
     buf.fill(0xee);
     client.send(&read).await;
     assert!(client.is_disconnected().await);
