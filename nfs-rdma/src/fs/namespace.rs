@@ -90,7 +90,7 @@ impl File {
         self.require_directory()?;
         match self.lookup_at_hand(&name) {
             Some(outcome) => outcome,
-            None => self.unblock(move |directory| directory.lookup_now(&name)).await,
+            None => Box::pin(self.unblock(move |directory| directory.lookup_now(&name))).await,
         }
     }
 

@@ -79,6 +79,8 @@ async fn step(compound: &mut Compound<'_, '_>) -> Result<()> {
         match opcode {
             SEQUENCE => clients::sequence(compound),
             PUTFH => navigation::putfh(compound).await,
+            GETFH => navigation::getfh(compound),
+            LOOKUP => Box::pin(navigation::lookup(compound)).await,
             GETATTR => object::getattr(compound).await,
             READ => data::read(compound).await,
             WRITE => data::write(compound).await,
@@ -110,10 +112,8 @@ async fn execute_other(compound: &mut Compound<'_, '_>, opcode: u32) -> Result<(
         RECLAIM_COMPLETE => clients::reclaim_complete(compound).await,
 
         PUTROOTFH | PUTPUBFH => navigation::putrootfh(compound).await,
-        GETFH => navigation::getfh(compound),
         SAVEFH => compound.save(),
         RESTOREFH => compound.restore(),
-        LOOKUP => navigation::lookup(compound).await,
         LOOKUPP => navigation::lookup_parent(compound).await,
         SECINFO => navigation::secinfo(compound).await,
         SECINFO_NO_NAME => navigation::secinfo_no_name(compound).await,

@@ -98,7 +98,8 @@ impl Place {
         let directory = match self {
             Self::Inside(directory) => directory,
             Self::Above { path, .. } => {
-                return Self::at(request, &path.join(OsStr::from_bytes(name.as_bytes()))).await;
+                let path = path.join(OsStr::from_bytes(name.as_bytes()));
+                return Box::pin(Self::at(request, &path)).await;
             }
         };
         // An export inside another has terms of its own, and may be another file system.
@@ -106,7 +107,7 @@ impl Place {
         match exports.junction(directory, &name, request.link.peer.address) {
             Some(export) => {
                 directory.lookup(Name::new(b".")?).await?;
-                request.open_root(export).await.map(Self::Inside)
+                Box::pin(request.open_root(export)).await.map(Self::Inside)
             }
             None => Ok(Self::Inside(directory.lookup(name).await?.file)),
         }

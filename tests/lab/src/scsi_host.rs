@@ -60,6 +60,7 @@ impl ScsiHost {
             tag,
             lun: Lun::new(0),
             attribute: TaskAttribute::Simple,
+            revoke: false,
             cdb,
             data_out,
             data_in,

@@ -172,8 +172,13 @@ impl CompletionQueue {
 }
 
 #[inline]
-fn arrival(completion: &ibv_wc) -> Arrival {
-    let has_key = completion.wc_flags & ibv_wc_flags::IBV_WC_WITH_INV.0 != 0;
+fn arrival(completion: &ibv_wc, device: Idling) -> Arrival {
+    // Soft-RoCE passes on the kernel's number for the flag, which here stands for another.
+    let flags = match device {
+        Idling::Spin => ibv_wc_flags::IBV_WC_WITH_INV,
+        Idling::Yield => ibv_wc_flags::IBV_WC_WITH_INV | ibv_wc_flags::IBV_WC_IP_CSUM_OK,
+    };
+    let has_key = completion.wc_flags & flags.0 != 0;
     // SAFETY: the union's fields are all one integer, and the flag says that it has been set.
     let key = || unsafe { completion.imm_data_invalidated_rkey_union.invalidated_rkey };
     Arrival { len: completion.byte_len, revoked: has_key.then(key) }
@@ -199,7 +204,7 @@ impl Source for CompletionQueue {
         self.raw.poll(|completion| {
             count += 1;
             let outcome = match completion.status {
-                ibv_wc_status::IBV_WC_SUCCESS => Ok(arrival(completion)),
+                ibv_wc_status::IBV_WC_SUCCESS => Ok(arrival(completion, self.device.idling)),
                 status => Err(fault(status)),
             };
             self.switchboard.complete(completion.wr_id, outcome);
