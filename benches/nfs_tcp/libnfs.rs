@@ -62,8 +62,8 @@ unsafe extern "C" {
     fn nfs_closedir(nfs: Opaque, directory: Opaque);
 }
 
-pub const BLOCK_LEN: u64 = 4096;
-static BLOCK: [u8; BLOCK_LEN as usize] = [7; _];
+pub const BLOCK_LEN: u64 = BLOCK.len() as u64;
+static BLOCK: [u8; 4096] = [7; _];
 
 #[derive(Clone, Copy)]
 pub struct File(Opaque);
