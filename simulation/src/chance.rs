@@ -14,7 +14,6 @@ static WEATHER: Exclusive<Weather> = Exclusive::new(Weather {
     odds: [None; Hazard::ALL.len()],
     grace: 0,
     storm: 0,
-    omen: 0,
     left: 0,
     struck: 0,
 });
@@ -49,7 +48,7 @@ impl Hazard {
     /// Each with its name, and about how many chances it gets in a seed.
     const ALL: [(Self, &str, u64); 13] = [
         (Self::Stall, "faults: a thread stalls", 1500),
-        (Self::Freeze, "faults: a poller freezes under load", 300),
+        (Self::Freeze, "faults: a poller freezes under load", 100),
         (Self::Refusal, "faults: a verbs or CM call fails", 100),
         (Self::BrokenChain, "faults: a chain is posted in part", 600),
         (Self::Cut, "faults: a link is cut", 300),
@@ -71,8 +70,6 @@ struct Weather {
     grace: u64,
     /// Chances left at far shorter odds. What is hard to survive is a fault during a fault.
     storm: u64,
-    /// Chances left at which a frozen poller may also lose its link, or its peer.
-    omen: u64,
     left: u64,
     /// A bit for each hazard.
     struck: u16,
@@ -85,15 +82,20 @@ pub fn begin(seed: u64) {
     PACES.with(|known| *known = paces);
 }
 
-/// Chooses a few of the hazards that are not `excluded`.
-pub fn brew(excluded: &[Hazard]) {
-    let variety = pick(&[3, 6]);
+/// Chooses the seed's hazards: those of `focus`, once the load has begun, or else any few.
+pub fn brew(focus: &[Hazard]) {
+    let variety = if focus.is_empty() { pick(&[3, 6]) } else { 6 };
     let odds = Hazard::ALL.map(|(hazard, _, chances)| {
-        (one_in(variety) && !excluded.contains(&hazard))
-            .then(|| spread(chances / 4 / variety..=chances * 2 / variety))
+        let is_chosen = if focus.is_empty() { one_in(variety) } else { focus.contains(&hazard) };
+        is_chosen.then(|| spread(chances / 4 / variety..=chances * 2 / variety))
     });
-    let (grace, left) = (if one_in(4) { 0 } else { between(0..=3000) }, between(1..=5));
-    WEATHER.with(|weather| *weather = Weather { odds, grace, storm: 0, omen: 0, left, struck: 0 });
+    let grace = match focus {
+        [] if one_in(4) => 0,
+        [] => between(0..=3000),
+        _ => between(300..=1200),
+    };
+    let left = between(1..=5).max(2 * focus.len() as u64);
+    WEATHER.with(|weather| *weather = Weather { odds, grace, storm: 0, left, struck: 0 });
 }
 
 /// May make further faults likely for a while.
@@ -122,15 +124,7 @@ pub fn strikes(hazard: Hazard) -> bool {
         let may = weather.grace == 0 && weather.left > 0;
         weather.storm = weather.storm.saturating_sub(1);
         let shorten = |odds: u64| if weather.storm > 0 { odds.div_ceil(12) } else { odds };
-        let mut odds = weather.odds[hazard as usize].map(shorten);
-        if weather.omen > 0 && matches!(hazard, Hazard::Cut | Hazard::PowerCut) {
-            weather.omen -= 1;
-            odds = Some(if hazard == Hazard::Cut { 6 } else { 12 });
-        }
-        let strikes = may && odds.is_some_and(one_in);
-        if strikes && hazard == Hazard::Freeze {
-            weather.omen = 16;
-        }
+        let strikes = may && weather.odds[hazard as usize].map(shorten).is_some_and(one_in);
         weather.left -= u64::from(strikes);
         weather.struck |= u16::from(strikes) << hazard as u16;
         strikes

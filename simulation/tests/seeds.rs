@@ -3,7 +3,7 @@
 use std::process::Command;
 
 /// What the fixed seeds must meet, so that they cannot pass by doing nothing.
-const EXPECTED: [&str; 32] = [
+const EXPECTED: [&str; 34] = [
     "devices like mlx5",
     "devices like irdma",
     "devices like bnxt_re",
@@ -28,8 +28,10 @@ const EXPECTED: [&str; 32] = [
     "messages that came before ESTABLISHED",
     "requests that overtook a READ",
     "windows whose key wrapped",
+    "keys that the peer invalidated",
     "SRP aborts",
     "SRP LUN resets",
+    "SRP writes served at once",
     "SRP tables outside the IU",
     "NFS position-zero chunks",
     "NFS Read chunks",

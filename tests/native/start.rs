@@ -77,3 +77,21 @@ fn identity_follows_the_file_and_a_missing_one_is_never_remade() {
     write(dir.join("state/identities.json"), r#"{"version": 2}"#);
     assert!(serve_fails(&daemon).contains("it has version 2"));
 }
+
+#[test]
+fn a_power_cut_is_counted_once_and_for_good() {
+    let mut daemon = Daemon::start(file_disk("a", "$DIR/a.img", "size = '1M'"));
+    let path = daemon.dir().join("state/identities.json");
+    let stored = || serde_json::from_str::<serde_json::Value>(&read(&path)).unwrap();
+    daemon.kill();
+    // The first release kept no count.
+    let mut state = stored();
+    assert_eq!(state.as_object_mut().unwrap().remove("power_cuts"), Some(0.into()));
+    state["unflushed_boot"] = "an earlier one".into();
+    write(&path, state.to_string());
+    for _ in 0..2 {
+        daemon.restart();
+        assert_eq!(stored()["power_cuts"], 1);
+        daemon.kill();
+    }
+}

@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
-use millrace_bdev::IoError;
+use millrace_bdev::{IoError, Request, Stability};
 use millrace_lab::rig::eventually;
-use millrace_reactor::{PollerSettings, Pollers, block_on, spawn};
+use millrace_reactor::{PollerSettings, Pollers, block_on, buffer, spawn};
 use millrace_scsi::TaskFunction;
 use millrace_srp::protocol::*;
 use millrace_transport::{Closed, Incoming, Listener, QueueShape};
+use parking_lot::Mutex;
 
 use crate::{Site, read};
 
@@ -22,6 +23,8 @@ struct Script {
     lies_left: AtomicUsize,
     identity: u8,
     resets: AtomicUsize,
+    /// The block of each write. The second is told that power was lost.
+    writes: Mutex<Vec<u8>>,
 }
 
 fn bytes(response: Response<'_>) -> Vec<u8> {
@@ -68,6 +71,17 @@ async fn serve(incoming: Incoming, script: &Script) -> Result<(), Closed> {
         let spend = |left: usize| left.checked_sub(1);
         let data = match command.cdb[..3] {
             [0x12, 1, 0x83] => [&[0, 0x83, 0, 12, 1, 3, 0, 8][..], &[script.identity; 8]].concat(),
+            // A block at a time.
+            [0x12, 1, 0xb0] => [&[0, 0xb0, 0, 60, 0, 0, 0, 0, 0, 0, 0, 1][..], &[0; 52]].concat(),
+            [0x8a, ..] => {
+                script.writes.lock().push(command.cdb[9]);
+                if script.writes.lock().len() == 2 {
+                    let sense = &[0x70, 0, 6, 0, 0, 0, 0, 10, 0, 0, 0, 0, 0x29, 0x01, 0, 0, 0, 0];
+                    connection.send(&bytes(Response { status: 2, sense, ..honest })).await?;
+                    continue;
+                }
+                Vec::new()
+            }
             [0x9e, ..] => vec![0, 0, 0, 0, 0, 0, 0, 99, 0, 0, 2, 0],
             [0x88, ..] if script.lies_left.fetch_update(SeqCst, SeqCst, spend).is_ok() => {
                 for iu in (script.lie)(honest) {
@@ -88,7 +102,13 @@ async fn serve(incoming: Incoming, script: &Script) -> Result<(), Closed> {
 }
 
 fn start(site: &Site, name: &str, identity: u8, lies: usize, lie: Lie) -> (Pollers, Arc<Script>) {
-    let script = Arc::new(Script { lie, lies_left: lies.into(), identity, resets: 0.into() });
+    let script = Arc::new(Script {
+        lie,
+        lies_left: lies.into(),
+        identity,
+        resets: 0.into(),
+        writes: Mutex::default(),
+    });
     let (listener, shared) = (Listener::bind(&site.endpoint(name)).unwrap(), script.clone());
     let pollers = Pollers::start(&PollerSettings::on([rustix::thread::sched_getcpu()])).unwrap();
     let listen = || async move {
@@ -157,6 +177,19 @@ fn a_busy_target_and_its_own_requests_are_borne() {
 #[test]
 fn a_command_that_cannot_be_aborted_is_ended_by_a_reset() {
     assert_eq!(read_through(|_| Vec::new()), (Ok(7), 1, 1));
+}
+
+#[test]
+fn a_write_that_spans_a_loss_of_power_is_made_again_whole() {
+    let site = Site::new();
+    let (_pollers, script) = start(&site, "a", 1, 0, |_| Vec::new());
+    let disk = site.connect(&["a"]).unwrap();
+    block_on(async {
+        let (buf, stability) = (buffer(1024).await.unwrap(), Stability::Cached);
+        let write = Request::Write { offset: 0, buf, stability };
+        assert_eq!(disk.open_ready().await.unwrap().submit(write).await, Ok(()));
+    });
+    assert_eq!(*script.writes.lock(), [0, 1, 1, 0, 1]);
 }
 
 #[test]

@@ -85,6 +85,21 @@ fn a_loss_of_power_fails_the_next_flush_only_if_writes_were_unflushed() {
 }
 
 #[test]
+fn a_loss_of_power_is_seen_though_its_unit_attention_is_not() {
+    let site = Site::new();
+    let rig = site.rig(&["a"]);
+    let disk = site.connect(&["a"]).unwrap();
+    block_on(async {
+        let channel = disk.open_ready().await.unwrap();
+        let flush = || channel.clone().submit(Request::Flush);
+        write(&channel, 0, 1).await.unwrap();
+        drop(rig);
+        let _rig = site.rig_with(&["a"], UnitSettings { power_cuts: 1, ..Default::default() });
+        assert_eq!((flush().await, flush().await), (Err(IoError::Failed), Ok(())));
+    });
+}
+
+#[test]
 fn a_lost_write_is_fenced_before_failover_and_the_first_path_is_returned_to() {
     let site = Site::new();
     let rig = site.rig(&["a", "b"]);

@@ -43,7 +43,7 @@ pub(super) enum Completed {
     Send(u64),
     Receive {
         len: usize,
-        revoked: Option<u32>,
+        invalidated: Option<u32>,
     },
 }
 
@@ -81,11 +81,11 @@ impl Fabric {
         let pair = &mut self.pairs[pair];
         match of {
             Completed::Send(number) => pair.sends_retired = pair.sends_retired.max(number),
-            Completed::Receive { len, revoked } => {
+            Completed::Receive { len, invalidated } => {
                 pair.receives_held -= 1;
                 if status == ibv_wc_status::IBV_WC_SUCCESS {
                     (out.opcode, out.byte_len) = (ibv_wc_opcode::IBV_WC_RECV, len as u32);
-                    out.wc_flags = revoked.map_or(0, |key| {
+                    out.wc_flags = invalidated.map_or(0, |key| {
                         out.imm_data_invalidated_rkey_union.invalidated_rkey = key;
                         ibv_wc_flags::IBV_WC_WITH_INV.0
                     });
@@ -156,7 +156,7 @@ extern "C" fn ibv_create_cq(
             is_armed: false,
             unacknowledged: 0,
             poller: None,
-            batch: chance::pick(&[1, 3, usize::MAX, usize::MAX]),
+            batch: chance::pick(&[1, 2, usize::MAX]),
         });
         Ok(queue)
     }))

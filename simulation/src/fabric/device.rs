@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ffi::c_int;
+use std::ops::Range;
 use std::time::Duration;
 
 use millrace_transport::LinkKind;
@@ -23,7 +24,8 @@ pub(super) struct Device {
     /// The address of its `ibv_context`.
     pub context: usize,
     pub is_present: bool,
-    pub cut_until: Duration,
+    /// When its link is down.
+    pub cut: Range<Duration>,
     /// Each with the number of its queue pair.
     pub events: VecDeque<(ibv_event_type, usize)>,
 }
@@ -59,7 +61,7 @@ impl Fabric {
             profile,
             context: context.as_ptr() as usize,
             is_present: true,
-            cut_until: Duration::ZERO,
+            cut: Range::default(),
             events: VecDeque::new(),
         });
     }

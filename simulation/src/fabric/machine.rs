@@ -7,7 +7,7 @@ use millrace_transport::{Gid, LinkKind};
 
 use super::profile::Profile;
 use super::{Fabric, with};
-use crate::chance::{self, Hazard};
+use crate::chance::{self, Hazard, Pace};
 use crate::kernel::{self, Topic};
 
 /// The other machines are hosts.
@@ -97,7 +97,23 @@ impl Fabric {
         let device = &self.devices[device];
         self.has_power(device.place.machine)
             && device.is_present
-            && device.cut_until <= kernel::now()
+            && !device.cut.contains(&kernel::now())
+    }
+
+    fn cut(&mut self, device: usize, after: Duration, outage: Duration) {
+        trace!("device {device} is cut off in {after:?}, for {outage:?}");
+        self.devices[device].cut = kernel::now() + after..kernel::now() + after + outage;
+    }
+
+    /// `poller` may stop while messages pile up, and then wake to a link that has been cut.
+    pub(super) fn tempt_freeze(&mut self, poller: usize, device: usize) {
+        if chance::strikes(Hazard::Freeze) {
+            let time = chance::outage() / 4 + Duration::from_millis(650);
+            kernel::freeze(poller, time);
+            if !chance::one_in(4) {
+                self.cut(device, 4 * chance::delay(Pace::Wire), time);
+            }
+        }
     }
 
     /// Any step of `device` may be the one at which something breaks.
@@ -105,8 +121,7 @@ impl Fabric {
         let machine = self.machine_of(device);
         if chance::strikes(Hazard::Cut) {
             let outage = chance::outage() + Duration::from_millis(chance::pick(&[0, 500]));
-            trace!("device {device} is cut off for {outage:?}");
-            self.devices[device].cut_until = kernel::now() + outage;
+            self.cut(device, Duration::ZERO, outage);
         }
         if self.devices[device].is_present && chance::strikes(Hazard::Removal) {
             self.pull_out(device);

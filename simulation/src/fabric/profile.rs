@@ -55,6 +55,7 @@ const PROFILES: [Profile; 5] = [
     Profile {
         name: "devices like cxgb4",
         links: &[Iwarp],
+        max_inline: 280,
         max_read_elements: 1,
         max_receive_elements: 4,
         is_mute_in_error: true,

@@ -11,7 +11,7 @@ use rdma_sys::ibv_wc_status::{self, *};
 
 use super::completion::{Completed, Completion};
 use super::memory::{BAD_KEY, LOCAL_WRITE, Piece, REMOTE_READ, REMOTE_WRITE};
-use super::queue_pair::{Operation, State, Work};
+use super::queue_pair::{Operation, Pair, State, Work};
 use super::{Fabric, with};
 use crate::chance::{self, Hazard, Pace};
 use crate::oracle::BLOCK_LEN;
@@ -147,7 +147,6 @@ impl Fabric {
             (Operation::Send { invalidate }, Some(peer)) => {
                 self.read_payload(index, work);
                 self.deliver(index, peer, &work.payload, invalidate);
-                invalidate.inspect(|&key| self.invalidate(peer, key));
             }
             (Operation::Write(to), Some(peer)) => {
                 self.read_payload(index, work);
@@ -193,7 +192,7 @@ impl Fabric {
         Some(it.bytes())
     }
 
-    fn deliver(&mut self, index: usize, peer: usize, message: &[u8], revoked: Option<u32>) {
+    fn deliver(&mut self, index: usize, peer: usize, message: &[u8], invalidated: Option<u32>) {
         let Some((id, into)) = self.pairs[peer].receives.pop_front() else {
             violation!("pair {peer} has no receive posted for a message")
         };
@@ -207,10 +206,10 @@ impl Fabric {
         } else {
             trace!("pair {index} sends {} bytes to pair {peer}", message.len());
         }
-        if let Some(poller) = self.queues[self.pairs[peer].queue].poller
-            && chance::strikes(Hazard::Freeze)
-        {
-            kernel::freeze(poller, chance::outage() + RETRY_LIMIT);
+        // A host's backlog is only of answers, so its pollers are left to stall as any thread may.
+        let Pair { queue, device, is_passive, .. } = self.pairs[peer];
+        if let Some(poller) = self.queues[queue].poller.filter(|_| is_passive) {
+            self.tempt_freeze(poller, device);
         }
         let longest = &mut self.pairs[peer].longest_message;
         let is_first = longest.replace(longest.unwrap_or(0).max(message.len())).is_none();
@@ -218,7 +217,11 @@ impl Fabric {
             report::count("messages that came before ESTABLISHED");
             self.raise(IBV_EVENT_COMM_EST, peer);
         }
-        let of = Completed::Receive { len: message.len(), revoked };
+        if let Some(key) = invalidated {
+            report::count("keys that the peer invalidated");
+            self.invalidate(peer, key);
+        }
+        let of = Completed::Receive { len: message.len(), invalidated };
         self.complete(Completion { pair: peer, id, status: IBV_WC_SUCCESS, of });
     }
 
@@ -274,7 +277,7 @@ impl Fabric {
             return true;
         }
         let Some((id, _)) = self.pairs[pair].receives.pop_front() else { return false };
-        let of = Completed::Receive { len: 0, revoked: None };
+        let of = Completed::Receive { len: 0, invalidated: None };
         self.complete(Completion { pair, id, status: IBV_WC_WR_FLUSH_ERR, of });
         true
     }

@@ -15,6 +15,7 @@ use rustix::io::{Errno, pread, pwrite};
 use crate::chance::{self, Hazard, Pace};
 use crate::fabric::{self, SERVER};
 use crate::oracle::{BLOCK_LEN, ledger};
+use crate::report;
 
 pub fn disk_delay() -> Duration {
     match chance::strikes(Hazard::DiskHang) {
@@ -137,6 +138,15 @@ impl Channel for WatchedChannel {
 
     fn view(&self, offset: u64, len: usize) -> Option<Buf> {
         self.0.view(offset, len)
+    }
+
+    fn store(&self, offset: u64, buf: &Buf) -> bool {
+        let is_stored = !fabric::is_halted(SERVER) && self.0.store(offset, buf);
+        if is_stored {
+            report::count("SRP writes served at once");
+            ledger(|it| it.land(block_at(offset), &buf.to_vec(), true));
+        }
+        is_stored
     }
 }
 

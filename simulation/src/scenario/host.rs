@@ -39,9 +39,26 @@ pub struct Habits {
     pub machine: usize,
     pub pollers: usize,
     pub longest_blocks: usize,
-    pub flushes: bool,
+    /// Each is as likely as the next.
+    pub mix: &'static [Errand],
     /// It waits out any outage, so an outage is no reason for a request to fail.
     pub is_patient: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Errand {
+    Read,
+    Write(Stability),
+    Flush,
+}
+
+impl Habits {
+    /// The flush is last.
+    pub const USUAL_MIX: &[Errand] = {
+        use Errand::{Flush, Read, Write};
+        use Stability::{Cached, Stable};
+        &[Read, Read, Read, Write(Cached), Write(Cached), Write(Cached), Write(Stable), Flush]
+    };
 }
 
 impl Host {
@@ -78,7 +95,7 @@ impl Host {
                     return;
                 }
             }
-            thread::sleep(patience.pause(format_args!("host {machine} can never attach")) / 8);
+            thread::sleep(patience.pause(format_args!("host {machine} can never attach")));
             if fabric::fate(machine).is_some() {
                 ledger(|it| it.forget(machine));
                 fabric::boot(machine);
@@ -128,11 +145,10 @@ impl Load {
                 false => chance::spread(1..=longest.min(48) as u64),
             } as usize;
             let first = chance::below(disk - len + 1);
-            let _ = match chance::below(10) {
-                0 if self.habits.flushes => self.flush().await,
-                1 => self.write(first..first + len, Stability::Stable).await,
-                2..6 => self.write(first..first + len, Stability::Cached).await,
-                _ => self.read(first..first + len).await,
+            let _ = match chance::pick(self.habits.mix) {
+                Errand::Read => self.read(first..first + len).await,
+                Errand::Write(stability) => self.write(first..first + len, stability).await,
+                Errand::Flush => self.flush().await,
             };
             if chance::one_in(4) {
                 sleep(chance::delay(Pace::Disk)).await;
@@ -143,7 +159,7 @@ impl Load {
     /// With no new faults, I/O must work again and all that it borrowed must come back.
     async fn audit(&self) {
         let (machine, mut patience) = (self.habits.machine, Patience::new());
-        while self.habits.flushes && self.flush().await.is_err() {
+        while self.habits.mix.contains(&Errand::Flush) && self.flush().await.is_err() {
             sleep(patience.pause(format_args!("host {machine} can never flush again"))).await;
         }
         while self.read(0..ledger(|it| it.len()).min(SMALL_DISK_BLOCKS)).await.is_err() {

@@ -52,6 +52,6 @@ impl Patience {
     fn pause(&mut self, complaint: impl std::fmt::Display) -> Duration {
         let waited = kernel::now() - self.0;
         require!(waited < RECOVERY_LIMIT, "{complaint}");
-        (waited / 2).clamp(Duration::from_millis(2), Duration::from_secs(1))
+        waited.clamp(Duration::from_millis(2), Duration::from_secs(1))
     }
 }

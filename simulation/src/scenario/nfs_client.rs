@@ -35,7 +35,8 @@ static NEXT_XID: AtomicU32 = AtomicU32::new(1);
 
 pub fn host(machine: usize, export: PathBuf) -> Host {
     let (pollers, longest_blocks) = (1 + chance::below(2), MAX_TRANSFER / BLOCK_LEN);
-    let habits = Habits { machine, pollers, longest_blocks, flushes: true, is_patient: true };
+    let habits =
+        Habits { machine, pollers, longest_blocks, mix: Habits::USUAL_MIX, is_patient: true };
     let mount = Arc::new(Mount { machine, export });
     Host { habits, attach: Box::new(move || Some(mount.clone())) }
 }

@@ -29,7 +29,8 @@ const DATA_AT: usize = 1024;
 pub fn host(machine: usize) -> Host {
     let longest_blocks = (MAX_BUFFER_LEN - DATA_AT) / BLOCK_LEN;
     // It does not look for a loss of power, so its flushes would promise nothing.
-    let habits = Habits { machine, pollers: 1, longest_blocks, flushes: false, is_patient: true };
+    let (_flush, mix) = Habits::USUAL_MIX.split_last().expect("it is not empty");
+    let habits = Habits { machine, pollers: 1, longest_blocks, mix, is_patient: true };
     Host { habits, attach: Box::new(move || Some(Arc::new(Login(machine)))) }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::block_on;
-use millrace_bdev::{Bdev, Channel};
+use millrace_bdev::{Bdev, Channel, Stability};
 use millrace_initiator::{ConnectSettings, LunUrl, Place as UrlPlace, RemoteDisk};
 use millrace_reactor::{MAX_BUFFER_LEN, Pollers, sleep};
 use millrace_scsi::{Access, Identity, LogicalUnit, LunMap, UnitSettings};
@@ -14,7 +14,7 @@ use millrace_srp::target::{Admission, Applicant, Portal, Target, TargetSettings}
 use millrace_transport::{Endpoint, LinkKind, Listener, WhenAbsent};
 
 use super::disk::{UnsteadyDisk, WatchedRam};
-use super::host::{Attachment, Habits, Host};
+use super::host::{Attachment, Errand, Habits, Host};
 use super::scattering_host::{self, SCATTERED_IU_LEN};
 use super::server::{self, Service};
 use crate::chance::{self, Hazard};
@@ -28,6 +28,7 @@ const REBIND_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug)]
 struct Site {
+    theme: Theme,
     link: LinkKind,
     networks: usize,
     /// InfiniBand's own addresses, in place of IP's.
@@ -35,25 +36,52 @@ struct Site {
     max_it_iu_size: u32,
 }
 
+/// Some faults need so much to coincide that seeds are set aside for them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Theme {
+    Anything,
+    /// Small writes pile up on a path that then fails.
+    Failover,
+    /// The server loses power between flushes, and something else goes wrong.
+    Power,
+}
+
 pub fn play() {
-    let (link, hosts) = (fabric::choose_link(), 1 + usize::from(chance::one_in(3)));
+    let theme = if chance::one_in(3) {
+        chance::pick(&[Theme::Failover, Theme::Power])
+    } else {
+        Theme::Anything
+    };
+    let perhaps = |chances| theme == Theme::Anything && chance::one_in(chances);
+    let (link, hosts) = (fabric::choose_link(), 1 + usize::from(perhaps(2)));
     let site = Site {
+        theme,
         link,
-        networks: 1 + chance::below(2),
+        networks: 1 + usize::from(theme == Theme::Failover || chance::one_in(3)),
         is_native: link == LinkKind::InfiniBand && hosts == 1 && chance::one_in(2),
-        max_it_iu_size: chance::pick(&[DEFAULT_MAX_IT_IU_LEN, 4148, SCATTERED_IU_LEN]),
+        max_it_iu_size: match theme {
+            Theme::Failover => DEFAULT_MAX_IT_IU_LEN,
+            _ => chance::pick(&[DEFAULT_MAX_IT_IU_LEN, 4148, SCATTERED_IU_LEN]),
+        },
     };
     trace!("{site:?}");
     report::count(if site.is_native { "seeds of native SRP" } else { "seeds of SRP by IP" });
-    fabric::build(link, site.networks, true);
-    let host = |_| match !site.is_native && chance::one_in(5) {
+    fabric::build(link, site.networks, theme != Theme::Failover);
+    let host = |_| match !site.is_native && perhaps(4) {
         true => scattering_host::host(fabric::build(link, 1, false)),
-        false => site.host(fabric::build(link, site.networks, chance::one_in(2))),
+        false => site.host(fabric::build(link, site.networks, perhaps(2))),
     };
     let hosts = (0..hosts).map(host).collect();
     let disk: Arc<dyn Bdev> =
-        if chance::one_in(4) { Arc::new(WatchedRam::new()) } else { Arc::new(UnsteadyDisk) };
-    chance::brew(&[Hazard::BadKey]);
+        if perhaps(3) { Arc::new(WatchedRam::new()) } else { Arc::new(UnsteadyDisk) };
+    match theme {
+        Theme::Anything => chance::brew(&[]),
+        Theme::Failover => chance::brew(&[Hazard::Freeze]),
+        Theme::Power => {
+            let other = chance::pick(&[Hazard::Cut, Hazard::Kill, Hazard::PairFault]);
+            chance::brew(&[Hazard::PowerCut, other]);
+        }
+    }
     server::serve(hosts, |pollers, settings| site.start_target(pollers, &disk, settings));
 }
 
@@ -162,8 +190,13 @@ impl Site {
                 None
             }
         };
-        let (pollers, longest_blocks) = (1 + chance::below(2), MAX_BUFFER_LEN / BLOCK_LEN);
-        let habits = Habits { machine, pollers, longest_blocks, flushes: true, is_patient };
+        let (mix, longest_blocks) = match self.theme {
+            Theme::Anything => (Habits::USUAL_MIX, MAX_BUFFER_LEN / BLOCK_LEN),
+            Theme::Failover => (&[Errand::Write(Stability::Cached)][..], 8),
+            Theme::Power => (&[Errand::Write(Stability::Cached), Errand::Flush][..], 32),
+        };
+        let habits =
+            Habits { machine, pollers: 1 + chance::below(2), mix, longest_blocks, is_patient };
         Host { habits, attach: Box::new(attach) }
     }
 }
