@@ -25,7 +25,6 @@ fn hundreds_of_hosts_fit_the_budget_and_outlast_nuisances() {
     let to = Destination::Shm(daemon.dir().join("store.sock"));
     let stalled = Nuisance::that_stops_reading(to.clone());
     let restless = Nuisance::that_comes_and_goes(to);
-    restless.wait_for_logins(20);
     loads.wait_for_io(20);
     check_memory(&mut daemon, 128);
     drop((stalled, restless));

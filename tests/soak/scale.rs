@@ -35,12 +35,12 @@ fn shares_are_fair(daemon: &mut Daemon, crowd: &mut Crowd, hosts: usize, time: D
 /// The median of what the neighbours keep, as a part of what they had just before.
 fn kept_beside(what: &str, loads: &Loads, start: impl Fn() -> Nuisance) -> f64 {
     let mut kept = [(); ROUNDS].map(|()| {
-        let (alone, nuisance) = (total(loads), start());
-        (total(loads) / alone, nuisance.logins())
+        let (alone, _nuisance) = (total(loads), start());
+        total(loads) / alone
     });
-    kept.sort_by(|one, other| one.0.total_cmp(&other.0));
-    println!("beside a host that {what}, the others keep (with its logins) {kept:.2?}");
-    kept[ROUNDS / 2].0
+    kept.sort_by(f64::total_cmp);
+    println!("beside a host that {what}, the others keep {kept:.2?}");
+    kept[ROUNDS / 2]
 }
 
 fn nuisances_take_only_their_share(mut crowd: Crowd, to: &Destination) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_lite::FutureExt;
-use millrace_reactor::{Placement, info_limited, warn_limited};
+use millrace_reactor::{Placement, info_limited, now, sleep, warn_limited};
 use millrace_scsi::{Nexus, NexusId};
 use millrace_transport::{Connection, Incoming, SMALL_MESSAGE_LEN};
 
@@ -43,8 +43,12 @@ impl Login {
         incoming: &Incoming,
     ) -> Result<(Arc<Nexus>, Connection), (RejectReason, String)> {
         let Enrolment { seat, predecessors, .. } = &self.enrolment;
-        // No write of the old session may land after one of the new.
         let fenced = async {
+            if self.request.multichannel == 0 {
+                let delay = self.target.pace.lock().delay(self.request.initiator, now());
+                sleep(delay).await;
+            }
+            // No write of the old session may land after one of the new.
             for predecessor in predecessors {
                 predecessor.gone().await;
             }

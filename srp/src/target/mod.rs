@@ -8,6 +8,7 @@ mod channel;
 mod command;
 mod counters;
 mod login;
+mod pace;
 mod portal;
 mod roster;
 mod transfer;
@@ -21,6 +22,7 @@ use millrace_meter::Meter;
 use millrace_reactor::Pollers;
 use millrace_scsi::{LogicalUnit, LunMap};
 use millrace_transport::{Endpoint, LocalPort, Peer};
+use pace::Pace;
 use parking_lot::Mutex;
 pub use portal::Portal;
 use roster::Roster;
@@ -82,6 +84,7 @@ pub struct Target {
     admission: Arc<dyn Admission>,
     pollers: Pollers,
     roster: Mutex<Roster>,
+    pace: Mutex<Pace>,
 }
 
 impl Target {
@@ -91,7 +94,7 @@ impl Target {
         pollers: Pollers,
     ) -> Arc<Self> {
         let (settings, roster) = (Mutex::new(settings), Mutex::default());
-        Arc::new(Self { settings, admission, pollers, roster })
+        Arc::new(Self { settings, admission, pollers, roster, pace: Mutex::default() })
     }
 
     pub fn settings(&self) -> TargetSettings {

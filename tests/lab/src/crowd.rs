@@ -43,12 +43,9 @@ pub fn serve(listen: &str, pinned_mib: u64) -> Daemon {
 pub fn check_memory(daemon: &mut Daemon, pinned_mib: u64) {
     // Over shared memory it also maps its hosts' pools and rings, which are theirs.
     let maps = read(format!("/proc/{}/smaps", daemon.pid()));
-    let size =
-        |line: &str, key| line.strip_prefix(key)?.split_whitespace().next()?.parse::<u64>().ok();
-    let private_kib: u64 = maps
-        .lines()
-        .filter_map(|line| size(line, "Private_Dirty:").or(size(line, "Private_Hugetlb:")))
-        .sum();
+    let size = |line: &str| line.split_whitespace().nth(1)?.parse::<u64>().ok();
+    let private_kib: u64 =
+        maps.lines().filter_map(|line| size(line.strip_prefix("Private_")?)).sum();
     let pinned = daemon.counters().get("pinned_bytes") >> 20;
     let own = (private_kib >> 10).saturating_sub(DISK_MIB);
     println!("of {pinned_mib} MiB, {pinned} are pinned; beside its disk the daemon has {own} MiB");

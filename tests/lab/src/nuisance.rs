@@ -40,7 +40,7 @@ async fn log_in(to: &Destination, host: u64) -> Result<Connection, DialError> {
 impl Nuisance {
     /// It asks for 100 MiB, and never takes a response.
     pub fn that_stops_reading(to: Destination) -> Self {
-        Self::start(async move |state| {
+        Self::start(1, async move |state| {
             let connection = log_in(&to, 1).await.expect("a login");
             let buf = connection.buffer(READ_BLOCKS as usize * 512).await.expect("a buffer");
             let exposure = connection.expose(&buf, Access::Write).await.expect("a key");
@@ -63,9 +63,9 @@ impl Nuisance {
         })
     }
 
-    /// It logs in and out without a pause.
+    /// It logs in and out without a pause, and has been doing so for a while when this returns.
     pub fn that_comes_and_goes(to: Destination) -> Self {
-        Self::start(async move |state| {
+        Self::start(40, async move |state| {
             while !state.stopping.load(SeqCst) {
                 let connection = log_in(&to, 2).await.expect("a login");
                 connection.close("it is done");
@@ -75,23 +75,19 @@ impl Nuisance {
         })
     }
 
-    fn start(body: impl AsyncFnOnce(&State) + Send + 'static) -> Self {
+    fn start(logins: u64, body: impl AsyncFnOnce(&State) + Send + 'static) -> Self {
         let state = Arc::new(State::default());
         let shared = state.clone();
         let nuisance = Self { state, thread: Some(thread::spawn(move || block_on(body(&shared)))) };
-        nuisance.wait_for_logins(1);
+        nuisance.wait_for_logins(logins);
         nuisance
     }
 
-    pub fn logins(&self) -> u64 {
-        self.state.logins.load(SeqCst)
-    }
-
     #[track_caller]
-    pub fn wait_for_logins(&self, count: u64) {
+    fn wait_for_logins(&self, count: u64) {
         wait_until("the nuisance to log in", || {
             assert!(!self.thread.as_ref().is_some_and(JoinHandle::is_finished), "it has failed");
-            self.logins() >= count
+            self.state.logins.load(SeqCst) >= count
         });
     }
 }
