@@ -102,6 +102,7 @@ impl Lab {
             .args(arguments)
             .env("PATH", path)
             .env("LAB_OUT", &out)
+            .envs(counter_khz().map(|khz| ("LAB_TSC_KHZ", khz.to_string())))
             .envs(self.settings);
         let status = loop {
             let _ = fs::remove_dir_all(&out);
@@ -113,6 +114,27 @@ impl Lab {
         assert!(status.success(), "failed in the guest ({status}); logs: {}", out.display());
         assert!(out.join(FINISHED).exists(), "the guest never ran {name}");
     }
+}
+
+/// The rate of the time-stamp counter, which an emulated guest shares, and on a busy host misjudges.
+#[cfg(target_arch = "x86_64")]
+fn counter_khz() -> Option<u128> {
+    use std::time::{Duration, Instant};
+    let undisturbed = |_| {
+        let before = Instant::now();
+        // SAFETY: every x86-64 CPU has the instruction.
+        let count = unsafe { std::arch::x86_64::_rdtsc() };
+        (before.elapsed() < Duration::from_micros(20)).then_some((before, count))
+    };
+    let (start, first) = (0..100).find_map(undisturbed)?;
+    thread::sleep(Duration::from_millis(50));
+    let (end, last) = (0..100).find_map(undisturbed)?;
+    Some(u128::from(last.checked_sub(first)?) * 1000 / (end - start).as_micros())
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn counter_khz() -> Option<u128> {
+    None
 }
 
 /// The calling test's name, and the arguments that run it alone.

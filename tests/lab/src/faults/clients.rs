@@ -4,7 +4,7 @@ use std::fs;
 
 use super::witness::{Stable, Witness};
 use crate::nfs::Mount;
-use crate::{Cable, Login, Process, Session, rdma_device, sh, wait_until, write};
+use crate::{Cable, Login, Process, Session, rdma_device, sh, wait_for, wait_until, write};
 
 pub const GUID: &str = "0002c90300a1b2c3";
 /// Holds the folders `stock`, `ours` and `nfs`.
@@ -98,13 +98,18 @@ impl Clients {
         let Way { from, to, .. } = way;
         sh("modprobe ublk_drv");
         let url = format!("srp://{to}/{GUID}/{OUR_LUN}?src={from}{options}");
-        let mut attach = Process::spawn(format!("millrace attach '{url}'"));
+        // A first login has 4 s, which a guest on a busy host may need to read the program in.
+        let (attach, device) = wait_for("a device", || {
+            let mut attach = Process::spawn(format!("millrace attach '{url}'"));
+            let line = attach.wait_for_line("");
+            assert!(line.starts_with("/dev/") || line.contains("no answer"), "{line}");
+            line.starts_with("/dev/").then_some((attach, line))
+        });
         let session = way.log_in();
         // Writes longer than wsize are sent unstable, and committed.
         let mounts = ["vers=3,nolock,port=20049", "vers=4.2"].map(|version| {
             Mount::by(&format!("mount -t nfs -o {version},proto=rdma,wsize=32768 {to}:{STORE}/nfs"))
         });
-        let device = attach.wait_for_line("/dev/ublkb");
         let mut witnesses = vec![
             Witness::new("the stock initiator", &session.disk(0), Stable::WhenFlushedBeforeACut),
             Witness::new("our initiator", &device, Stable::WhenFlushed),
