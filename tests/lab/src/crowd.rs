@@ -41,14 +41,24 @@ pub fn serve(listen: &str, pinned_mib: u64) -> Daemon {
 /// Checks the daemon's count of pinned memory, and the kernel's count of all that it has.
 #[track_caller]
 pub fn check_memory(daemon: &mut Daemon, pinned_mib: u64) {
-    // Over shared memory it also maps its hosts' pools and rings, which are theirs.
-    let maps = read(format!("/proc/{}/smaps", daemon.pid()));
-    let size = |line: &str| line.split_whitespace().nth(1)?.parse::<u64>().ok();
-    let private_kib: u64 =
-        maps.lines().filter_map(|line| size(line.strip_prefix("Private_")?)).sum();
+    let (mut own_kib, mut queues_kib, mut is_queue) = (0, 0, false);
+    for line in read(format!("/proc/{}/smaps", daemon.pid())).lines() {
+        let mut words = line.split_whitespace();
+        let key = words.next().expect("a word");
+        if !key.ends_with(':') {
+            is_queue = line.contains("/infiniband/");
+        } else if key.starts_with("Private_") {
+            // What is shared is its hosts' pools and rings.
+            let kib: u64 = words.next().and_then(|it| it.parse().ok()).expect("a size");
+            *if is_queue { &mut queues_kib } else { &mut own_kib } += kib;
+        }
+    }
     let pinned = daemon.counters().get("pinned_bytes") >> 20;
-    let own = (private_kib >> 10).saturating_sub(DISK_MIB);
-    println!("of {pinned_mib} MiB, {pinned} are pinned; beside its disk the daemon has {own} MiB");
+    let (own, queues) = ((own_kib >> 10).saturating_sub(DISK_MIB), queues_kib >> 10);
+    println!(
+        "of {pinned_mib} MiB, {pinned} are pinned; the daemon has {own} MiB beside its disk, and \
+         {queues} of the driver's queues"
+    );
     assert!(pinned <= pinned_mib && own <= pinned_mib + UNPINNED_ALLOWANCE_MIB);
 }
 
