@@ -5,8 +5,9 @@ mod libnfs;
 
 use std::net::TcpListener;
 use std::path::Path;
+use std::process::Command;
 use std::time::{Duration, Instant};
-use std::{fs, iter};
+use std::{env, fs, iter};
 
 use libnfs::{BLOCK_LEN, Call, Client, File};
 use millrace_lab::bench::{Comparison, seconds};
@@ -22,6 +23,7 @@ const ROWS: [&str; 8] = [
     "unlink, depth 32",
     "list, entries",
 ];
+const ISOLATED: &str = "MILLRACE_ISOLATED";
 const FILE_LEN: u64 = 64 << 20;
 const FILES_PER_SECOND_OF_RUN: usize = 2000;
 const LISTED_FILES: usize = 20_000;
@@ -45,7 +47,7 @@ fn mount(export: &Path, nfs_port: u16, mount_port: u16) -> Client {
 fn ganesha(folder: &Path, export: &Path) -> (Process, Client) {
     let (nfs_port, mount_port) = (free_port(), free_port());
     let config = format!(
-        "NFS_CORE_PARAM {{ Bind_addr = 127.0.0.1; NFS_Port = {nfs_port}; MNT_Port = {mount_port};
+        "NFS_CORE_PARAM {{ NFS_Port = {nfs_port}; MNT_Port = {mount_port};
             Protocols = 3; Enable_NLM = false; Enable_RQUOTA = false; Enable_UDP = false; }}
         NFSV4 {{ Graceless = true; RecoveryRoot = {folder:?}; }}
         EXPORT {{ Export_Id = 1; Path = {export:?}; Protocols = 3; Access_Type = RW;
@@ -71,7 +73,19 @@ fn millrace(export: &Path) -> (Daemon, Client) {
     (daemon, mount(export, port, port))
 }
 
+/// Ganesha will not start without rpcbind, so all of this runs on a network of its own.
 fn main() {
+    if env::var_os(ISOLATED).is_some() {
+        sh("ip link set lo up; mount -t tmpfs tmpfs /run; mkdir /run/rpcbind; rpcbind");
+        return compare();
+    }
+    let mut unshare = Command::new("unshare");
+    unshare.args(["--net", "--pid", "--mount-proc", "--kill-child"]).env(ISOLATED, "1");
+    let status = unshare.arg(env::current_exe().expect("own path")).status();
+    assert!(status.expect("unshare").success(), "this benchmark needs root");
+}
+
+fn compare() {
     let folder = tempfile::TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).expect("a folder");
     let exports = ["theirs", "ours"].map(|name| folder.path().join(name));
     exports.iter().for_each(|export| populate(export));
