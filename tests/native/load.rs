@@ -102,3 +102,34 @@ fn the_fio_engine_runs_its_examples_and_reports_failure() {
     );
     daemon.stop();
 }
+
+/// What a NIC would be asked to do. At depth 1 nothing is batched, so the counts are exact.
+#[test]
+fn each_io_costs_the_target_a_fixed_number_of_verbs() {
+    let (mut daemon, url) = target();
+    let mut cost = |lun, rw| {
+        let before = daemon.counters();
+        let options = format!("--rw {rw} --iodepth 1 --runtime 300ms --overwrite --json");
+        let report = sh(format!("millrace bench '{url}{lun}' {options}"));
+        let ios = serde_json::from_str::<Value>(&report).unwrap()["ios"].as_u64().unwrap();
+        wait_until("the logout", || daemon.counters().get("queue_pairs") == 0);
+        let after = daemon.counters();
+        let grown = |name| after.get(name) - before.get(name);
+        // The rest are the commands that follow a login.
+        let others = grown("commands") - ios;
+        assert!(ios > 0 && grown("copies") == 0);
+        let per_io = |name, each: u64| {
+            let count = grown(name);
+            assert!(
+                (each * ios..=each * ios + 2 * others).contains(&count),
+                "{count} {name} in {ios}"
+            );
+        };
+        per_io("work_requests", 2);
+        per_io("doorbells", if rw == "randread" { 1 } else { 2 });
+    };
+    for lun in [0, 1] {
+        cost(lun, "randread");
+        cost(lun, "randwrite");
+    }
+}

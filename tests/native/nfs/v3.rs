@@ -4,9 +4,9 @@ use std::fs;
 
 use millrace_lab::nfs::v3::{ACCES, EXIST, NFS, NOENT, ROFS, STALE, place};
 use millrace_lab::nfs::{RpcClient, Xdr};
-use millrace_lab::{Daemon, wait_until};
+use millrace_lab::{Daemon, Signal, wait_until};
 
-use super::{Served, config, export, free_port};
+use super::{OPEN, Served, config, export, free_port};
 
 #[test]
 fn a_change_sent_again_on_a_new_connection_is_answered_and_not_repeated() {
@@ -111,4 +111,35 @@ fn without_privileges_it_names_the_capability() {
     let missing = export(&folder.path().join("missing"), "");
     let refusal = Daemon::refuses(config(free_port(), &missing));
     assert!(refusal.contains("missing\": No such file"), "{refusal}");
+}
+
+#[test]
+fn new_terms_bind_a_connection_that_is_already_at_work() {
+    let mut served = Served::new();
+    let (mut client, root) = served.mounted();
+    let file = client.create(&root, "file", 0o666).unwrap();
+    client.write(&file, b"old").unwrap();
+    let read_only = export(&served.export, &format!("{OPEN}\nread_only = true"));
+    served.daemon.write_config(config(served.port, &read_only));
+    served.daemon.signal(Signal::HUP);
+    wait_until("writes to be refused", || client.write(&file, b"old") == Err(ROFS));
+    assert_eq!(client.read(&file, 100).unwrap(), b"old");
+}
+
+#[test]
+fn files_made_by_the_poller_itself_are_closed_as_fast() {
+    let (folder, port) = (tempfile::TempDir::new_in("/dev/shm").unwrap(), free_port());
+    let daemon = Daemon::start(config(port, &export(folder.path(), OPEN)));
+    let mut client = RpcClient::connect(1, port);
+    let (root, idle) = (client.mount(folder.path()).unwrap(), daemon.open_descriptors());
+    let mut files = Vec::new();
+    for number in 0..15_000 {
+        files.push(client.create(&root, &number.to_string(), 0o666).unwrap());
+    }
+    // The cache holds 8,192, and each of its 16 parts may be a quarter and one over.
+    assert!(daemon.open_descriptors() <= idle + 8192 / 4 * 5 + 16);
+    assert_eq!(client.lookup(&root, "0").unwrap(), files[0]);
+    client.nfs3(12, &place(&root, "0")).unwrap();
+    assert_eq!(client.getattr(&files[0]), Err(STALE));
+    assert_eq!(client.lookup(&root, "0"), Err(NOENT));
 }
