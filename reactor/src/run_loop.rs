@@ -234,7 +234,9 @@ impl Reactor {
         let patient_until = match idling {
             Some(Idling::Yield) if since < state.crowded_until.get() => since,
             Some(Idling::Yield) => (state.heard.get() + SOFT_PATIENCE).max(since + PATIENCE),
-            _ => since + PATIENCE,
+            Some(Idling::Spin) => since + PATIENCE,
+            // All that can come, such as TCP, comes by way of the kernel, which wakes us.
+            None => since,
         };
         let (mut spin_until, mut counted) = (since + SPIN_STRETCH, since);
         loop {

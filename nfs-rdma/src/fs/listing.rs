@@ -15,13 +15,23 @@ use crate::status::{Result, Status};
 
 /// The most bytes of entries in one reply.
 pub const MAX_LISTING_LEN: usize = 128 << 10;
-const BATCH_LEN: usize = 16 << 10;
 
 /// How much to find out about each entry.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Detail {
     Names,
     Handles,
+}
+
+impl Detail {
+    /// How much of the directory to read at once. What does not fit in the reply is read in vain,
+    /// and details make an entry several times as long there.
+    fn batch_len(self) -> usize {
+        match self {
+            Self::Names => 16 << 10,
+            Self::Handles => 2 << 10,
+        }
+    }
 }
 
 pub struct Entry<'a> {
@@ -67,7 +77,7 @@ impl File {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let fd = rustix::fs::open(path_of(&self.node.fd()), flags, Mode::empty())?;
         rustix::fs::seek(&fd, SeekFrom::Start(cookie)).map_err(|_| Status::BadCookie)?;
-        let mut batch = Vec::with_capacity(BATCH_LEN);
+        let mut batch = Vec::with_capacity(detail.batch_len());
         let mut entries = RawDir::new(&fd, batch.spare_capacity_mut());
         while let Some(entry) = entries.next() {
             let entry = entry?;
