@@ -143,7 +143,10 @@ impl Client {
 
     pub async fn reply_within(&self, limit: Duration) -> Option<Reply> {
         let message = timeout(limit, self.connection.receive()).await?;
-        let Ok(message) = message else { panic!("closed: {}", self.connection.closing().await) };
+        // A stopping target's last response and its disconnection can come in one turn.
+        let Some(message) = message.ok().or_else(|| self.connection.next_arrived()) else {
+            panic!("closed: {}", self.connection.closing().await)
+        };
         Some(Reply(message.payload().to_vec())).inspect(|reply| assert_eq!(reply.0[0], 0xc1))
     }
 

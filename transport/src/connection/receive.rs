@@ -72,8 +72,14 @@ impl Connection {
     #[inline]
     pub fn try_receive(&self) -> Result<Option<Message>, Closed> {
         self.0.check_open()?;
+        Ok(self.next_arrived())
+    }
+
+    /// The next message that has come, even if the connection has closed since.
+    #[inline]
+    pub fn next_arrived(&self) -> Option<Message> {
         let next = self.0.arrived.borrow_mut().pop_front();
-        Ok(next.map(|(index, arrival)| Message { connection: self.clone(), index, arrival }))
+        next.map(|(index, arrival)| Message { connection: self.clone(), index, arrival })
     }
 }
 
