@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::{io, mem};
 
 use futures_lite::future::BoxedLocal;
-use millrace_reactor::{HOUSEKEEPING, PAGE_LEN, note_batch};
+use millrace_reactor::{HOUSEKEEPING, Idling, PAGE_LEN, note_batch};
 use rdma_sys::*;
 
 use super::cm::{Event, Id};
@@ -17,7 +17,7 @@ use super::{checked, context, made};
 use crate::census::{self, Counted};
 use crate::fabric::{QueuePair, Queues, ReceiveRequest, SendRequest, Span, Work};
 use crate::mkey_cache::{LocalKeys, MkeyCache};
-use crate::{Access, Limits};
+use crate::{Access, Limits, LinkKind};
 
 /// Devices do not say how much they take inline, and refuse a queue pair that asks for more.
 const INLINE_LENS: [u32; 6] = [256, 128, 96, 64, 48, 0];
@@ -108,6 +108,9 @@ struct Pair {
     sends: RefCell<Vec<(ibv_send_wr, [ibv_sge; 2])>>,
     receives: RefCell<Vec<(ibv_recv_wr, ibv_sge)>>,
     reservation: RefCell<Option<Reservation>>,
+    /// siw lends the pages of an unsignalled request to TCP, which may read them after a later
+    /// request has completed and they are in use again. It copies those of a signalled one.
+    signals_pages: bool,
 }
 
 pub(super) async fn open(id: Arc<Id>, limits: Limits, receives: usize) -> io::Result<Queues> {
@@ -127,6 +130,8 @@ pub(super) async fn open(id: Arc<Id>, limits: Limits, receives: usize) -> io::Re
         sends: RefCell::new(Vec::with_capacity(limits.send_depth)),
         receives: RefCell::new(Vec::with_capacity(receives)),
         reservation: RefCell::new(Some(reservation)),
+        signals_pages: device.idling == Idling::Yield
+            && device.ports.iter().any(|port| port.link == LinkKind::Iwarp),
     });
     Ok(Queues { queue_pair, cache: MkeyCache::get(domain, limits.memory, LocalKeys::Needed)? })
 }
@@ -205,7 +210,11 @@ impl QueuePair for Pair {
         chain.extend(requests.iter().map(|request| translate(request, max_inline)));
         let (mut first, mut bytes) = (ptr::null_mut(), 0);
         for (wr, elements) in chain.iter_mut().rev() {
-            bytes += elements[0].length as usize;
+            let len = elements.iter().map(|element| element.length as usize).sum::<usize>();
+            if self.signals_pages && len >= PAGE_LEN {
+                wr.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
+            }
+            bytes += len;
             (wr.sg_list, wr.next) = (elements.as_mut_ptr(), first);
             first = wr;
         }
