@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use indicatif::HumanBytes;
 use millrace_config::rpc::{
-    Activity, BdevStatus, ExportStatus, HostStatus, NfsClientStatus, PollerStatus, Status,
-    TargetStatus,
+    AbsentBdev, Activity, BdevStatus, ExportStatus, HostStatus, NfsClientStatus, PollerStatus,
+    Status, TargetStatus,
 };
 use millrace_config::{HostPattern, Limits, Luns, Printable};
 
@@ -119,6 +119,10 @@ pub fn bdevs(bdevs: &[BdevStatus]) -> Table {
     )
 }
 
+fn absent_bdevs(bdevs: &[AbsentBdev]) -> Table {
+    Table::new("NOT SERVED|WHY", bdevs.iter().map(|it| vec![it.name.to_string(), it.why.clone()]))
+}
+
 pub fn exports(exports: &[ExportStatus]) -> Table {
     Table::new(
         &format!("EXPORT|{ACTIVITY}|ALLOW"),
@@ -195,6 +199,7 @@ pub fn overview(status: &Status) -> String {
         pollers(&status.pollers),
         hosts(&status.hosts),
         bdevs(&status.bdevs),
+        absent_bdevs(&status.absent_bdevs),
         targets(&status.targets),
         grants(&status.targets),
         exports(&status.exports),

@@ -15,7 +15,7 @@ use crate::disks::Disks;
 use crate::meters::{Caller, Meters};
 use crate::portals::endpoint;
 
-/// A target's table, with its bdevs' names resolved.
+/// A target's table, with the names of the bdevs that are served resolved.
 pub struct Rules {
     pub config: SrpConfig,
     units: HashMap<Name, Arc<LogicalUnit>>,
@@ -42,10 +42,10 @@ impl Rules {
             let host = address.map_or_else(|| id.to_string(), |address| address.to_string());
             format!("it is not allowed; to admit it to target {target}, add allow = [\"{host}\"]")
         })?;
-        let luns = grant.luns.iter().map(|(&number, lun)| {
+        let luns = grant.luns.iter().filter_map(|(&number, lun)| {
             let access =
                 if grant.read_only || lun.read_only { Access::ReadOnly } else { Access::ReadWrite };
-            (number.into(), self.units[&lun.bdev].clone(), access)
+            Some((number.into(), self.units.get(&lun.bdev)?.clone(), access))
         });
         Ok(luns.collect())
     }

@@ -6,7 +6,8 @@ use std::time::Instant;
 
 use millrace_config::rpc::{Change, refusal};
 use millrace_config::{Cause, Config, ConfigError, ConfigFile, DaemonConfig, Problem};
-use millrace_reactor::{PollerSettings, Pollers, StartError};
+use millrace_reactor::{PollerSettings, Pollers, StartError, warn_limited};
+use millrace_transport::WhenAbsent;
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde_json::Value;
 
@@ -65,15 +66,19 @@ impl Daemon {
     }
 
     /// Makes a file live. On an error, nothing has been created or changed.
-    pub async fn load(&mut self, file: ConfigFile) -> Result<(), ConfigError> {
-        self.apply(file.config(), None).await.map_err(|problem| file.locate(problem))?;
+    pub async fn load(
+        &mut self,
+        file: ConfigFile,
+        back_ends: WhenAbsent,
+    ) -> Result<(), ConfigError> {
+        self.apply(file.config(), None, back_ends).await.map_err(|problem| file.locate(problem))?;
         self.file = file;
         self.state.keep();
         Ok(())
     }
 
     pub async fn reload(&mut self) -> Result<(), ConfigError> {
-        let outcome = async { self.load(self.file.reload()?).await }.await;
+        let outcome = async { self.load(self.file.reload()?, WhenAbsent::Refuse).await }.await;
         match &outcome {
             Ok(()) => tracing::info!("reloaded {}", self.file.path().display()),
             Err(error) => tracing::error!("the reload changed nothing: {error}"),
@@ -91,12 +96,17 @@ impl Daemon {
             changes.into_iter().map(|it| it.apply(&mut config)).collect::<Result<_, _>>()?;
         config.check()?;
         let file = config.daemon.persist().then(|| self.file.with(&config)).transpose()?;
-        self.apply(&config, file).await?;
+        self.apply(&config, file, WhenAbsent::Refuse).await?;
         Ok(results)
     }
 
     /// Makes all of `config` live, or none of it. `file` is written first, if given.
-    async fn apply(&mut self, config: &Config, file: Option<ConfigFile>) -> Result<(), Problem> {
+    async fn apply(
+        &mut self,
+        config: &Config,
+        file: Option<ConfigFile>,
+        back_ends: WhenAbsent,
+    ) -> Result<(), Problem> {
         let mut identities = self.identities.clone();
         identities.set_flushed(false);
 
@@ -108,7 +118,8 @@ impl Daemon {
         self.disks.check(config, &identities)?;
         let nfs = self.nfs.prepare(&config.nfs, when_absent(&config.daemon))?;
 
-        let disks = self.disks.prepare(config, &mut identities, self.pollers.all().len())?;
+        let disks =
+            self.disks.prepare(config, &mut identities, self.pollers.all().len(), back_ends)?;
         let mut targets =
             self.targets.prepare(config, listeners, &disks.disks, &mut identities).await?;
         let host_devices = self.host_devices.prepare(config, &disks.disks, &self.pollers)?;
@@ -150,7 +161,12 @@ impl Daemon {
     }
 
     /// Takes up what has happened to the disks by themselves.
-    pub fn follow_disks(&self) {
+    pub async fn follow_disks(&mut self) {
+        if self.disks.retry_absent(&self.identities, self.pollers.all().len())
+            && let Err(problem) = self.apply(&self.config.clone(), None, WhenAbsent::Refuse).await
+        {
+            warn_limited!("cannot serve a back end that has come: {problem}");
+        }
         self.disks.follow_sizes();
         tokio::spawn(self.disks.settle_lapses(&self.targets));
     }

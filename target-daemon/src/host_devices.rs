@@ -53,8 +53,8 @@ impl HostDevices {
     ) -> Result<HostDevicePlan, Problem> {
         let mut plan = HostDevicePlan::default();
         for (key, driver, device) in config.host_devices() {
-            let (slot, disk) =
-                ((driver, device.id), disks.get(&device.bdev).expect("a checked configuration"));
+            let Some(disk) = disks.get(&device.bdev) else { continue };
+            let slot = (driver, device.id);
             let running = match self.0.get(&slot) {
                 Some(running) if running.serves(device, disk) => running.clone(),
                 Some(_) => {

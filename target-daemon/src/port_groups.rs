@@ -34,7 +34,7 @@ impl PortGroups {
 
     pub fn commit(self, disks: &Disks) {
         for (name, groups) in self.0 {
-            let disk = disks.get(&name).expect("a checked configuration");
+            let Some(disk) = disks.get(&name) else { continue };
             disk.unit.set_ports(groups.into_values().collect());
         }
     }

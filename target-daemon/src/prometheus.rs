@@ -180,6 +180,10 @@ fn publish(status: &Status, srp: &Counters) {
         series.level("size_bytes", "Capacity.", bdev.bytes as f64);
         series.activity(&bdev.activity);
     }
+    for bdev in &status.absent_bdevs {
+        let help = "1 for a bdev whose back end has not come.";
+        Series::new("bdev").by("bdev", &bdev.name).level("absent", help, 1.0);
+    }
     for export in &status.exports {
         Series::new("export").by("export", &export.path).activity(&export.activity);
     }

@@ -9,6 +9,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use millrace_config::{ConfigError, ConfigFile};
+use millrace_transport::WhenAbsent;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Mutex;
@@ -53,7 +54,7 @@ async fn run(file: ConfigFile, log: Log) -> Result<(), ServeError> {
         Some(address) => Some(prometheus::bind(address).await.map_err(located)?),
         None => None,
     };
-    daemon.load(file).await?;
+    daemon.load(file, WhenAbsent::Wait).await?;
 
     let daemon = Rc::new(Mutex::new(daemon));
     spawn_local(socket.serve(daemon.clone()));
@@ -69,7 +70,7 @@ async fn run(file: ConfigFile, log: Log) -> Result<(), ServeError> {
             _ = report.recv() => counters::log(&*daemon.lock().await).await,
             () = tokio::time::sleep(CHECK_PERIOD) => {
                 let mut daemon = daemon.lock().await;
-                daemon.follow_disks();
+                daemon.follow_disks().await;
                 daemon.targets.follow_devices();
             }
         }

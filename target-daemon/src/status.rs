@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use millrace_config::rpc::{
-    Activity, BdevStatus, ExportStatus, HostStatus, Percentiles, PollerStatus, Protocol, Status,
-    TargetStatus,
+    AbsentBdev, Activity, BdevStatus, ExportStatus, HostStatus, Percentiles, PollerStatus,
+    Protocol, Status, TargetStatus,
 };
 use millrace_config::{HostConfig, Naa};
 use millrace_meter::{Kind, Meter, Reading, Wait};
@@ -53,6 +53,11 @@ pub async fn take(daemon: &Daemon, earlier: Option<&Sample>) -> (Status, Sample)
         interval_ms: interval.as_millis().try_into().unwrap_or(u64::MAX),
         pollers: survey.pollers().await,
         bdevs: survey.bdevs(),
+        absent_bdevs: daemon
+            .disks
+            .absent(&daemon.config)
+            .map(|absent| AbsentBdev { name: absent.config.name.clone(), why: absent.why() })
+            .collect(),
         targets,
         exports: survey.exports(),
         hosts: survey.hosts(presence),

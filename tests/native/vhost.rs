@@ -78,6 +78,32 @@ fn a_hung_back_end_fails_only_its_own_commands_and_no_old_write_lands_on_a_newer
 }
 
 #[test]
+fn a_drive_that_is_missing_at_the_start_is_served_when_it_comes_and_other_luns_meanwhile() {
+    let mut drive = StorageDaemon::start("raw", SIZE, "");
+    drive.process.kill();
+    let (mut daemon, url) = serve(&drive, "");
+    let bench = |lun| {
+        try_sh(format!(
+            "millrace bench '{url}{lun}' --rw randrw --runtime 100ms --verify --overwrite"
+        ))
+    };
+    let (socket, said) = (drive.socket(), daemon.wait_for_line("bdev disk is not served yet"));
+    for text in [said, daemon.manage("status")] {
+        assert!(text.contains(socket.to_str().unwrap()), "{text}");
+    }
+    assert_eq!([0, 1].map(|lun| bench(lun).code == Some(0)), [false, true]);
+    daemon.manage("srp remove-lun store 0");
+    daemon.manage("bdev create slow --kind delay --base disk");
+    daemon.manage("srp add-lun store slow --lun 0");
+    assert_eq!(daemon.status()["absent_bdevs"][1]["why"], "it stands on disk");
+
+    drive.restart("");
+    daemon.wait_for_line("bdev slow is served now");
+    assert_eq!((bench(0).code, &daemon.status()["absent_bdevs"]), (Some(0), &json!([])));
+    daemon.stop();
+}
+
+#[test]
 fn a_bad_socket_is_named_and_spdks_methods_work() {
     let (first, mut second) =
         (StorageDaemon::start("raw", SIZE, ""), StorageDaemon::start("raw", SIZE, ""));

@@ -19,7 +19,7 @@ enum Socket {
     Shm(shm::Listener),
 }
 
-/// What a listener does if no RDMA device has its address yet.
+/// What to do about something that is not there yet, such as the device with a listener's address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WhenAbsent {
     Refuse,

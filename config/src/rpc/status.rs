@@ -15,12 +15,20 @@ pub struct Status {
     pub interval_ms: u64,
     pub pollers: Vec<PollerStatus>,
     pub bdevs: Vec<BdevStatus>,
+    pub absent_bdevs: Vec<AbsentBdev>,
     pub targets: Vec<TargetStatus>,
     pub exports: Vec<ExportStatus>,
     pub hosts: Vec<HostStatus>,
     pub nfs_clients: Vec<NfsClientStatus>,
     /// Whether new opens and locks are waiting for clients to reclaim their old ones.
     pub nfs_grace: bool,
+}
+
+/// Configured, and not served until its back end comes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AbsentBdev {
+    pub name: Name,
+    pub why: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

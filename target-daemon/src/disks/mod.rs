@@ -1,5 +1,6 @@
 //! The running disks, and the plan that makes them match a configuration.
 
+mod absent;
 mod device;
 mod external;
 mod file;
@@ -13,8 +14,10 @@ use millrace_config::{BdevConfig, BdevKind, Cause, Config, Key, Name, Problem, U
 use millrace_meter::{Meter, Reading};
 use millrace_reactor::Pollers;
 use millrace_scsi::{Identity, LogicalUnit, UnitSettings};
+use millrace_transport::WhenAbsent;
 use parking_lot::Mutex;
 
+use self::absent::Absent;
 pub use self::device::{Device, parse_urls};
 use self::file::Undo;
 use crate::identities::{Identities, random_identity};
@@ -41,16 +44,32 @@ pub struct Marks {
 }
 
 #[derive(Default)]
-pub struct Disks(HashMap<Name, Disk>);
+pub struct Disks {
+    served: HashMap<Name, Disk>,
+    absent: HashMap<Name, Absent>,
+}
 
 pub struct DiskPlan {
     pub disks: Disks,
     undo: Undo,
 }
 
+impl DiskPlan {
+    fn add(&mut self, disk: Disk, key: &Key) -> Result<(), Problem> {
+        let served = &mut self.disks.served;
+        let is_twin = |other: &&Disk| other.unit.identity() == disk.unit.identity();
+        if let Some(twin) = disk.config.image.as_ref().and_then(|_| served.values().find(is_twin)) {
+            let message = format!("bdev {} is this image already; use that", twin.config.name);
+            return Err(key.field("image").problem(message).because(Cause::Duplicate));
+        }
+        served.insert(disk.config.name.clone(), disk);
+        Ok(())
+    }
+}
+
 impl Disks {
     pub fn get(&self, name: &Name) -> Option<&Disk> {
-        self.0.get(name)
+        self.served.get(name)
     }
 
     /// `config` must be the one that is live.
@@ -58,11 +77,23 @@ impl Disks {
         config.bdev.iter().filter_map(|bdev| self.get(&bdev.name))
     }
 
+    pub fn absent<'a>(&'a self, config: &'a Config) -> impl Iterator<Item = &'a Absent> {
+        config.bdev.iter().filter_map(|bdev| self.absent.get(&bdev.name))
+    }
+
+    /// True if any has been reached. The next plan then serves it.
+    pub fn retry_absent(&self, identities: &Identities, pollers: usize) -> bool {
+        self.absent.values().filter(|absent| absent.retry(identities, pollers)).count() > 0
+    }
+
     /// For each of `config`'s bdevs, the running disk that it continues. A file is followed by
     /// its path, so that renaming its bdev disturbs nobody.
     fn continued<'a>(&'a self, config: &'a Config) -> impl Iterator<Item = Option<&'a Disk>> {
-        let by_path: HashMap<_, _> =
-            self.0.values().filter_map(|disk| Some((disk.config.path.as_ref()?, disk))).collect();
+        let by_path: HashMap<_, _> = self
+            .served
+            .values()
+            .filter_map(|disk| Some((disk.config.path.as_ref()?, disk)))
+            .collect();
         let mut unchanged = HashSet::new();
         config.bdev.iter().map(move |bdev| {
             let is_same = |Disk { config: old, .. }: &&Disk| {
@@ -94,36 +125,54 @@ impl Disks {
         Ok(())
     }
 
-    /// Opens, creates and lengthens. Call [`Self::check`] first.
+    /// Opens, creates and lengthens. Call [`Self::check`] first. `when_absent` is for the new back
+    /// ends that other processes keep.
     pub fn prepare(
         &self,
         config: &Config,
         identities: &mut Identities,
         pollers: usize,
+        when_absent: WhenAbsent,
     ) -> Result<DiskPlan, Problem> {
         let mut plan = DiskPlan { disks: Self::default(), undo: Undo::default() };
         for (index, (bdev, running)) in config.bdev.iter().zip(self.continued(config)).enumerate() {
             let key = BdevConfig::key(index);
-            let disk = match running {
-                Some(disk) => {
-                    if let Some(size) = bdev.size.filter(|_| bdev.size != disk.config.size) {
-                        disk.device.reserve(size, &key, &mut plan.undo)?;
-                    }
-                    Disk { config: bdev.clone(), ..disk.clone() }
+            if let Some(disk) = running {
+                if let Some(size) = bdev.size.filter(|_| bdev.size != disk.config.size) {
+                    disk.device.reserve(size, &key, &mut plan.undo)?;
                 }
-                None => {
-                    let base = bdev.base.as_ref().and_then(|base| plan.disks.get(base));
-                    Disk::open(bdev, base, &key, identities, pollers, &mut plan.undo)?
+                plan.add(Disk { config: bdev.clone(), ..disk.clone() }, &key)?;
+                continue;
+            }
+            let awaited = self.absent.get(&bdev.name).filter(|absent| absent.config == *bdev);
+            let base = bdev.base.as_ref().and_then(|base| plan.disks.get(base)).cloned();
+            let opened = match (&bdev.base, &base, awaited) {
+                (Some(name), None, _) => Err(key.problem(format!("it stands on {name}"))),
+                (None, _, Some(absent)) => {
+                    absent.take_device().ok_or_else(|| key.problem(absent.why()))
+                }
+                _ => {
+                    let beneath = base.as_ref().map(|base| base.unit.bdev().clone());
+                    Device::open(bdev, beneath, &key, identities, pollers, &mut plan.undo)
                 }
             };
-            let is_twin = |other: &&Disk| other.unit.identity() == disk.unit.identity();
-            if let Some(twin) =
-                bdev.image.as_ref().and_then(|_| plan.disks.0.values().find(is_twin))
-            {
-                let message = format!("bdev {} is this image already; use that", twin.config.name);
-                return Err(key.field("image").problem(message).because(Cause::Duplicate));
-            }
-            plan.disks.0.insert(bdev.name.clone(), disk);
+            let added = opened
+                .and_then(|device| Disk::new(bdev, device, base.as_ref(), &key, identities))
+                .and_then(|disk| plan.add(disk, &key));
+            let Err(problem) = added else { continue };
+            let may_wait = when_absent == WhenAbsent::Wait
+                && matches!(bdev.kind, BdevKind::VhostUser | BdevKind::Rbd);
+            let absent = match awaited {
+                Some(absent) => {
+                    absent.explain(problem.message);
+                    absent.clone()
+                }
+                None if may_wait || (bdev.base.is_some() && base.is_none()) => {
+                    Absent::new(bdev, problem.message)
+                }
+                None => return Err(problem),
+            };
+            plan.disks.absent.insert(bdev.name.clone(), absent);
         }
         Ok(plan)
     }
@@ -132,11 +181,14 @@ impl Disks {
         plan.undo.forget();
         let old = std::mem::replace(self, plan.disks);
         let removed = old
-            .0
+            .served
             .iter()
             .filter(|(name, old)| self.get(name).is_none_or(|new| new.unit != old.unit));
         removed.for_each(|(_, disk)| disk.hold_nothing_back());
-        for disk in self.0.values() {
+        for name in old.absent.keys().filter(|name| self.served.contains_key(name)) {
+            tracing::info!("bdev {name} is served now");
+        }
+        for disk in self.served.values() {
             set_limits(&disk.meter, &disk.config.limits);
             disk.device.set_latencies(disk.config.latency_us);
             if disk.config.size.is_some_and(|size| size.0 > disk.bytes()) {
@@ -148,7 +200,7 @@ impl Disks {
 
     /// Tells the hosts of disks that take their size from another.
     pub fn follow_sizes(&self) {
-        let followers = self.0.values().filter(|disk| {
+        let followers = self.served.values().filter(|disk| {
             !matches!(disk.config.kind, BdevKind::File | BdevKind::Ram | BdevKind::Null)
         });
         followers.for_each(|disk| disk.unit.refresh());
@@ -160,7 +212,7 @@ impl Disks {
             Device::Rbd(image) => Some((image.lapse()?, image.clone(), disk.unit.clone())),
             _ => None,
         };
-        let lapsed: Vec<_> = self.0.values().filter_map(lapsed).collect();
+        let lapsed: Vec<_> = self.served.values().filter_map(lapsed).collect();
         let targets: Vec<_> = targets.all().iter().map(|running| running.target.clone()).collect();
         async move {
             for (lapse, image, unit) in lapsed {
@@ -174,13 +226,13 @@ impl Disks {
 
     /// Lets all that is in flight finish.
     pub fn hold_nothing_back(&self) {
-        self.0.values().for_each(Disk::hold_nothing_back);
+        self.served.values().for_each(Disk::hold_nothing_back);
     }
 
     /// Puts every write on stable storage; false if that failed.
     pub async fn flush(&self, pollers: &Pollers) -> bool {
         let mut all_flushed = true;
-        for disk in self.0.values() {
+        for disk in self.served.values() {
             let flushed = match disk.device.clone() {
                 // Only a poller has a queue to it.
                 Device::VhostUser(_) => {
@@ -203,16 +255,13 @@ impl Disks {
 }
 
 impl Disk {
-    fn open(
+    fn new(
         config: &BdevConfig,
+        device: Device,
         base: Option<&Disk>,
         key: &Key,
         identities: &mut Identities,
-        pollers: usize,
-        undo: &mut Undo,
     ) -> Result<Self, Problem> {
-        let beneath = base.map(|base| base.unit.bdev().clone());
-        let device = Device::open(config, beneath, key, identities, pollers, undo)?;
         let failed = |error: io::Error| key.problem(&error).because((&error).into());
         let stored = match (&device, &config.path) {
             (Device::VhostUser(drive), Some(socket)) => {

@@ -23,7 +23,11 @@ pub fn ticks(time: Duration) -> u64 {
 }
 
 fn find<'a>(daemon: &'a Daemon, name: &Name) -> Result<&'a Disk, RpcError> {
-    Ok(daemon.disks.get(name).ok_or_else(|| no_such("bdev", name))?)
+    let missing = || match daemon.disks.absent(&daemon.config).find(|it| it.config.name == *name) {
+        Some(it) => refusal(Cause::Missing, format!("{name} is not served yet: {}", it.why())),
+        None => no_such("bdev", name),
+    };
+    Ok(daemon.disks.get(name).ok_or_else(missing)?)
 }
 
 /// The named ones, or else all.
