@@ -284,18 +284,18 @@ fn multipathd_follows_the_port_groups() {
         });
 
         let mut load = Fio::background_load(&map, 32);
-        let mut follows = |path: usize, state: &str| {
-            wait_until("the new state", || {
-                read(paths[path].lun_dir(0).join("access_state")) == state
-            });
-            load.wait_for_io(&disks[path]);
+        let reaches = |path: usize, state: &str| {
+            wait_until(state, || read(paths[path].lun_dir(0).join("access_state")) == state);
         };
-        follows(0, "active/optimized");
+        load.wait_for_io(&disks[0]);
         sh(format!("sg_turs {0} || true; sg_stpg --tp=1,2 --state=s,ao {0}", disks[1]));
-        follows(1, "active/optimized");
+        reaches(1, "active/optimized");
+        load.wait_for_io(&disks[1]);
+        // Linux optimizes a group as it starts to use it, so only this state is sure to last.
         daemon.write_config(groups("non-optimized", "unavailable"));
         daemon.signal_and_wait_for_line(Signal::HUP, "reloaded");
-        follows(0, "active/non-optimized");
+        reaches(1, "unavailable");
+        load.wait_for_io(&disks[0]);
         load.stop();
         wait_until("udev to let go of the maps", || try_sh("multipath -F").code == Some(0));
         paths.into_iter().for_each(Session::logout);

@@ -60,6 +60,10 @@ pub async fn set(mut context: Context<'_>) -> Done {
             let group =
                 ports.0.iter_mut().find(|it| it.configured.id == id && !named.contains(&id));
             let group = group.ok_or(Sense::bad_parameter(at + 2))?;
+            // Linux asks to activate any group that it is told to use, even one under maintenance.
+            if group.configured.state == AccessState::Unavailable && wanted != group.state {
+                return Err(Sense::bad_parameter(at).into());
+            }
             if std::mem::replace(&mut group.state, wanted) != wanted {
                 group.cause = Cause::Host;
             }

@@ -295,5 +295,11 @@ fn port_groups_change_by_command_and_by_configuration() {
         assert_eq!(one.attentions().await, [Code::ACCESS_STATE_CHANGED]);
         let expected = "00000018 83 0f 0001 00 01 00 01 00000001 01 0f 0002 00 02 00 01 00000002";
         assert_eq!(one.ask("a3 0a 00000000 000000ff 00 00").await, Ok(hex(expected)));
+
+        unit.set_ports(groups(AccessState::Unavailable));
+        two.attentions().await;
+        assert_eq!(bad_parameter(set("00000000 00000001 00000002").await), 8);
+        assert_eq!(code(two.read(0, 1).await), Code::PORT_UNAVAILABLE);
+        assert_eq!(set("00000000 00000001 03000002").await, GOOD);
     });
 }
