@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use millrace_lab::crowd::{Crowd, Loads, check_memory, serve};
 use millrace_lab::faults::{GUID, step};
-use millrace_lab::{Daemon, Nuisance, in_guest};
+use millrace_lab::{Daemon, Nuisance, in_guest, wait_until};
 use millrace_transport::Destination;
 
 const PINNED_MIB: u64 = 256;
@@ -74,8 +74,9 @@ fn shares_over_rdma() {
         shares_are_fair(&mut daemon, &mut crowd, 64, Duration::from_secs(6));
         let to = Destination::Ip { to: "192.0.2.1:5555".parse().unwrap(), from: None };
         nuisances_take_only_their_share(crowd, &to);
+        // The fabric's own retries or our stall limit end it, whichever run out first.
         let _stalled = Nuisance::that_stops_reading(to);
-        daemon.wait_for_line("logged out: the peer has stopped taking data");
+        wait_until("it to be dropped", || daemon.counters().get("queue_pairs") == 0);
         daemon.stop();
     });
 }

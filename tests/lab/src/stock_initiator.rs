@@ -127,6 +127,13 @@ impl Session {
         write(self.port_dir().join("fast_io_fail_tmo"), "off");
     }
 
+    /// How often the disk driver repeats a failed command to LUN 0.
+    pub fn limit_retries(&self, most: Option<u8>) {
+        self.disk(0);
+        let (most, dir) = (most.map_or(-1, i16::from), self.lun_dir(0));
+        sh(format!("echo {most} | tee {}/scsi_disk/*/max_retries", dir.display()));
+    }
+
     /// Logs out, and waits until the host is gone.
     #[track_caller]
     pub fn logout(self) {

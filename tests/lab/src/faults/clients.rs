@@ -76,8 +76,7 @@ impl Way<'_> {
         let login = Login::to(&format!("{}:5555", self.to), GUID).from_device(self.from_device);
         let session = login.with(&options).connect();
         session.keep_retrying();
-        session.disk(0);
-        sh(format!("echo -1 | tee {}/scsi_disk/*/max_retries", session.lun_dir(0).display()));
+        session.limit_retries(None);
         session
     }
 }

@@ -9,7 +9,9 @@ use super::{Stable, Witness};
 use crate::{Daemon, Process, rdma_device, sh, try_sh, wait_for, wait_until};
 
 const DMSETUP: &str = "DM_DISABLE_UDEV=1 dmsetup";
-const WORKING: &str = "linear /dev/loop0 0";
+const WORKING: &str = "0 65536 linear /dev/loop0 0";
+/// Spares the inode table: with no journal, ext4 warns if an inode changes as its write fails.
+const FAILING: &str = "0 512 linear /dev/loop0 0\n512 65024 error";
 
 pub struct Stage {
     pub daemon: Daemon,
@@ -20,10 +22,8 @@ fn add_device(device: &str) {
     sh(format!("rdma link add {device} type {} netdev lab0", &device[..3]));
 }
 
-fn switch_store_to(target: &str) {
-    sh(format!(
-        "{DMSETUP} load store --table '0 65536 {target}'; {DMSETUP} resume --nolockfs store"
-    ));
+fn switch_store_to(table: &str) {
+    sh(format!("{DMSETUP} load store <<<'{table}'; {DMSETUP} resume --nolockfs store"));
 }
 
 impl Stage {
@@ -31,8 +31,8 @@ impl Stage {
     fn serve(address: &str) -> Daemon {
         sh(format!(
             "modprobe -a loop ext4 dm_mod; truncate -s 32m /run/store.img
-            losetup /dev/loop0 /run/store.img; mkfs.ext4 -q -b 4096 -m 0 -O ^has_journal /dev/loop0
-            {DMSETUP} create store --table '0 65536 {WORKING}'; mkdir {STORE}
+            losetup /dev/loop0 /run/store.img; mkfs.ext4 -q -b 4096 -N 64 -m 0 -O ^has_journal /dev/loop0
+            {DMSETUP} create store --table '{WORKING}'; mkdir {STORE}
             mount -o errors=continue /dev/mapper/store {STORE}; mkdir {STORE}/{{stock,ours,nfs}}"
         ));
         Daemon::start(config(address).replace("[daemon]", "[daemon]\ncores = [0, 1]"))
@@ -126,11 +126,14 @@ impl Stage {
     pub fn fail_the_store(&mut self) {
         sh("sync");
         self.clients.expect_errors(true);
-        switch_store_to("error");
+        // Linux's default. With no limit, it repeats a write that met a medium error for ever.
+        self.clients.session.limit_retries(Some(5));
+        switch_store_to(FAILING);
         for witness in &self.clients.witnesses {
             wait_for(&format!("an error at {}", witness.name()), || witness.take_error());
         }
         switch_store_to(WORKING);
+        self.clients.session.limit_retries(None);
         self.daemon.kill();
         self.daemon.restart();
         self.recover();
