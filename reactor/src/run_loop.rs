@@ -30,6 +30,9 @@ const PATIENCE: Duration = Duration::from_micros(200);
 const SOFT_PATIENCE: Duration = Duration::from_millis(1);
 /// A spinning poller still offers its core this often, in case its peer shares it.
 const SPIN_STRETCH: Duration = Duration::from_micros(20);
+/// An offer that lasts this long was taken. The core is then offered at every turn, for a while.
+const TAKEN_OFFER: Duration = Duration::from_micros(3);
+const SHARING_MEMORY: Duration = Duration::from_millis(5);
 
 /// This many tasks, completions or pages in one turn mean a deep queue. Kernel threads then have
 /// work for every core, and are placed better around a poller that sleeps than around one that yields.
@@ -113,6 +116,7 @@ pub(crate) struct LoopState {
     idle: Cell<Duration>,
     sleeps: Cell<u64>,
     crowded_until: Cell<Instant>,
+    shared_until: Cell<Instant>,
     /// In this turn.
     had_arrivals: Cell<bool>,
     /// When a source last had work.
@@ -162,6 +166,7 @@ impl Reactor {
                 idle: Cell::default(),
                 sleeps: Cell::default(),
                 crowded_until: Cell::new(Instant::now()),
+                shared_until: Cell::new(Instant::now()),
                 had_arrivals: Cell::default(),
                 heard: Cell::new(Instant::now()),
             },
@@ -249,8 +254,13 @@ impl Reactor {
                 let woke = Instant::now();
                 state.idle.set(state.idle.get() + (woke - counted));
                 counted = woke;
-            } else if idling != Some(Idling::Spin) || now >= spin_until {
+            } else if idling != Some(Idling::Spin) {
                 std::thread::yield_now();
+            } else if now >= spin_until || now < state.shared_until.get() {
+                std::thread::yield_now();
+                if now.elapsed() > TAKEN_OFFER {
+                    state.shared_until.set(now + SHARING_MEMORY);
+                }
                 spin_until = now + SPIN_STRETCH;
             } else {
                 std::hint::spin_loop();
