@@ -10,8 +10,8 @@ use std::time::Instant;
 
 use futures_lite::future;
 use millrace_reactor::{
-    BlockingPool, Buf, Idling, Source, oneshot, ring, sleep, spawn, timeout, unblock, warn_limited,
-    watch,
+    BlockingPool, Buf, Idling, PAGE_LEN, Source, note_batch, oneshot, ring, sleep, spawn, timeout,
+    unblock, warn_limited, watch,
 };
 
 use super::RbdDisk;
@@ -213,6 +213,7 @@ impl Listener {
                 return code;
             }
         };
+        note_batch(buf.as_ref().map_or(0, Buf::len) / PAGE_LEN);
         // If the poller stops and drops this future, librbd keeps both.
         let lent = ManuallyDrop::new((buf, self.clone()));
         self.in_flight.update(|count| count + 1);

@@ -21,8 +21,9 @@ const BLOCKLIST_SECONDS: u32 = 30 * 24 * 3600;
 const MAX_ROSTER_LEN: usize = 64 << 10;
 const EVENT_TYPE_EVENTFD: c_int = 2;
 
-/// Before the user's options.
-const DEFAULTS: [(&str, &str); 1] = [("client_mount_timeout", "10")];
+/// Before the user's options. No buffer changes while it is being written, so librbd need not copy.
+const DEFAULTS: [(&str, &str); 2] =
+    [("client_mount_timeout", "10"), ("rbd_disable_zero_copy_writes", "false")];
 /// After them. Ceph quotes the lines of a keyring that it cannot parse, so it logs nothing; and it
 /// must never give up on a write that may yet be carried out.
 const FIXED: [(&str, &str); 7] = [
