@@ -64,7 +64,7 @@ pub fn check_memory(daemon: &mut Daemon, pinned_mib: u64) {
 
 /// Our initiator many times over, each with an ID of its own and two channels.
 pub struct Crowd {
-    url: String,
+    url_of: Box<dyn Fn(usize) -> String>,
     disks: Vec<Arc<RemoteDisk>>,
     pollers: Pollers,
 }
@@ -75,16 +75,22 @@ pub struct Loads(Vec<(Arc<Progress>, JoinHandle<Report>)>);
 impl Crowd {
     /// `url` has options already.
     pub fn new(url: &str) -> Self {
+        let url = url.to_owned();
+        Self::with_urls(move |_| url.clone())
+    }
+
+    pub fn with_urls(url_of: impl Fn(usize) -> String + 'static) -> Self {
         let most = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).expect("a limit");
         let last = thread::available_parallelism().map_or(0, |cores| cores.get().min(2) - 1);
         let settings = PollerSettings { cores: vec![last], pinned_bytes: 4 << 30 };
         let pollers = Pollers::start(&settings).expect("a poller");
-        Self { url: url.into(), disks: Vec::new(), pollers }
+        Self { url_of: Box::new(url_of), disks: Vec::new(), pollers }
     }
 
     pub fn try_add(&mut self) -> Result<(), ConnectError> {
-        let disk = try_connect(&[format!("{}&initiator_id={:032x}", self.url, self.hosts() + 1)])?;
+        let url = (self.url_of)(self.hosts());
+        let disk = try_connect(&[format!("{url}&initiator_id={:032x}", self.hosts() + 1)])?;
         self.disks.push(disk);
         Ok(())
     }
@@ -104,26 +110,30 @@ impl Crowd {
 
     /// Reads and writes, which each host verifies.
     pub fn verify(&self) -> Loads {
-        self.load("randrw", 16 << 10, true)
+        self.load_own_parts("randrw", 16 << 10, true)
     }
 
     /// Reads, which cost the target more than its hosts.
     pub fn read(&self) -> Loads {
-        self.load("randread", 64 << 10, false)
+        self.load_own_parts("randread", 64 << 10, false)
     }
 
-    fn load(&self, pattern: &str, block_len: u64, verify: bool) -> Loads {
-        let start = |(index, disk): (u64, &Arc<RemoteDisk>)| {
-            let workload = Workload {
-                pattern: pattern.parse().expect("a pattern"),
-                block_len,
-                depth: 4,
-                offset: index * BYTES_EACH,
-                size: Some(BYTES_EACH),
-                runtime: Duration::from_secs(600),
-                verify,
-                ..Workload::default()
-            };
+    fn load_own_parts(&self, pattern: &str, block_len: u64, verify: bool) -> Loads {
+        self.load(|host| Workload {
+            pattern: pattern.parse().expect("a pattern"),
+            block_len,
+            depth: 4,
+            offset: host * BYTES_EACH,
+            size: Some(BYTES_EACH),
+            verify,
+            ..Workload::default()
+        })
+    }
+
+    /// Each host runs its workload until it is told to finish.
+    pub fn load(&self, workload_of: impl Fn(u64) -> Workload) -> Loads {
+        let start = |(host, disk): (u64, &Arc<RemoteDisk>)| {
+            let workload = Workload { runtime: Duration::from_secs(600), ..workload_of(host) };
             let progress = Arc::new(Progress::default());
             let (disk, pollers, shared) = (disk.clone(), self.pollers.clone(), progress.clone());
             let run = move || block_on(load::run(disk, &pollers, &workload, &shared));
@@ -164,11 +174,11 @@ impl Loads {
     }
 
     #[track_caller]
-    pub fn finish(self) {
+    pub fn finish(self) -> Vec<Report> {
         self.0.iter().for_each(|(progress, _)| progress.stop());
-        for (_, thread) in self.0 {
-            let report = thread.join().expect("a load's thread");
-            assert!(report.errors == 0, "{report:?}");
-        }
+        let reports: Vec<_> =
+            self.0.into_iter().map(|(_, thread)| thread.join().expect("a load's thread")).collect();
+        assert!(reports.iter().all(|report| report.errors == 0), "{reports:?}");
+        reports
     }
 }
