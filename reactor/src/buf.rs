@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::ops::{Bound, Range, RangeBounds};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::{fmt, ptr};
+use std::{fmt, io, ptr};
 
 use crate::fixed::FixedSlot;
 use crate::{DomainId, HOUSEKEEPING, MemoryKey, Permit, Pinned, Region, WaitList};
@@ -37,6 +37,8 @@ pub(crate) struct Slab {
     stride: usize,
     /// The region was not made for a cache, and outlasts this view of it.
     is_lasting: bool,
+    /// Some pages have been replaced, and io_uring still holds the old ones.
+    has_moved: Cell<bool>,
     leases: Box<[Lease]>,
     free: RefCell<Vec<usize>>,
     stock: Option<Rc<Stock>>,
@@ -77,6 +79,7 @@ impl Slab {
         Self {
             base: backing.region.as_ptr(),
             is_lasting: stock.is_none(),
+            has_moved: Cell::new(false),
             backing: Some(backing),
             keys: RefCell::default(),
             stride,
@@ -249,6 +252,13 @@ impl Buf {
         }
     }
 
+    /// Takes its pages, with their contents, away from any other process that has them mapped.
+    pub fn unshare(&self) -> io::Result<()> {
+        let start = self.start.addr() - self.region().as_ptr().addr();
+        self.slab.has_moved.set(true);
+        self.region().unshare(start..start + self.len)
+    }
+
     /// Keeps `permit` until the memory returns to its cache.
     #[inline]
     pub fn charge(&self, permit: Permit) {
@@ -285,7 +295,8 @@ impl Buf {
 
     #[inline]
     pub(crate) fn fixed_index(&self) -> Option<u16> {
-        self.slab.backing().fixed.as_ref().map(|slot| slot.index)
+        let slot = self.slab.backing().fixed.as_ref();
+        slot.filter(|_| !self.slab.has_moved.get()).map(|slot| slot.index)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Mapped memory, and the keys that fabrics attach to it.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,7 +9,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use parking_lot::Mutex;
 use rustix::fs::{self, MemfdFlags, SealFlags};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
 pub const PAGE_LEN: usize = 4096;
 const HUGE_PAGE_LEN: usize = 2 << 20;
@@ -132,6 +133,24 @@ impl Region {
         LIVE.fetch_add(1, Relaxed);
         let base = NonNull::new(base).expect("mmap does not return null");
         Self { base, len, memfd: None, attachments: Mutex::default() }
+    }
+
+    /// Moves the pages that hold `range` to private memory at the same address, so that they no
+    /// longer change, or show changes, in another process. Nothing else may be writing to them.
+    pub(crate) fn unshare(&self, range: Range<usize>) -> io::Result<()> {
+        assert!(range.end <= self.len, "range outside the region");
+        let start = range.start / PAGE_LEN * PAGE_LEN;
+        let len = range.end.next_multiple_of(PAGE_LEN) - start;
+        let (copy, shared) = (Self::private(len)?, self.as_ptr().wrapping_add(start));
+        // SAFETY: a mapping is whole pages, so both ranges are mapped. The copy takes the place of
+        // ours in one step, and is then forgotten, since its old address is free.
+        unsafe {
+            ptr::copy_nonoverlapping(shared, copy.as_ptr(), len);
+            mm::mremap_fixed(copy.as_ptr().cast(), len, len, MremapFlags::MAYMOVE, shared.cast())?;
+        }
+        std::mem::forget(copy);
+        LIVE.fetch_sub(1, Relaxed);
+        Ok(())
     }
 
     /// How many regions this process has.

@@ -1,6 +1,8 @@
 //! `bench`, `demo` and the fio engine, over shared memory.
 
+use millrace_bdev::{Bdev, Request};
 use millrace_lab::*;
+use millrace_reactor::{Buf, block_on};
 use serde_json::Value;
 
 fn target() -> (Daemon, String) {
@@ -46,10 +48,8 @@ fn bench_measures_verifies_and_refuses() {
     }
     let latency = ["p50", "p99", "p999"].map(|it| report["latency_ns"][it].as_u64().unwrap());
     assert!(latency.is_sorted() && report["errors"] == 0, "{report}");
-    assert!(
-        sh(bench(0, "--rw write --bs 8MiB --iodepth 2 --verify --overwrite"))
-            .ends_with("errors:   0")
-    );
+    let large = sh(bench(0, "--rw write --bs 8MiB --iodepth 2 --verify --overwrite 2>&1"));
+    assert!(large.ends_with("errors:   0") && !large.contains("is down"), "{large}");
 
     for (lun, options, cause) in [
         (0, "--rw randwrite", "add --overwrite"),
@@ -107,7 +107,7 @@ fn the_fio_engine_runs_its_examples_and_reports_failure() {
 #[test]
 fn each_io_costs_the_target_a_fixed_number_of_verbs() {
     let (mut daemon, url) = target();
-    let mut cost = |lun, rw| {
+    let mut cost = |lun, rw, requests, doorbells| {
         let before = daemon.counters();
         let options = format!("--rw {rw} --iodepth 1 --runtime 300ms --overwrite --json");
         let report = sh(format!("millrace bench '{url}{lun}' {options}"));
@@ -125,11 +125,37 @@ fn each_io_costs_the_target_a_fixed_number_of_verbs() {
                 "{count} {name} in {ios}"
             );
         };
-        per_io("work_requests", 2);
-        per_io("doorbells", if rw == "randread" { 1 } else { 2 });
+        per_io("work_requests", requests);
+        per_io("doorbells", doorbells);
     };
-    for lun in [0, 1] {
-        cost(lun, "randread");
-        cost(lun, "randwrite");
-    }
+    cost(0, "randread", 2, 1);
+    cost(0, "randwrite", 2, 2);
+    cost(1, "randread", 2, 1);
+    // A disk in memory takes the data from where it lies, as it does immediate data.
+    cost(1, "randwrite", 1, 1);
+}
+
+#[test]
+fn a_target_that_wakes_after_it_was_given_up_cannot_reach_the_buffer() {
+    let (mut daemon, url) = target();
+    let disk = load::connect(&[format!("{url}1&command_timeout=1&no_path_timeout=0")]);
+    block_on(async {
+        let channel = disk.clone().open();
+        let read =
+            |buf: &Buf| channel.clone().submit(Request::Read { offset: 0, buf: buf.clone() });
+        read(&millrace_reactor::buffer(4096).await.unwrap()).await.unwrap();
+        let buf = channel.buffers().unwrap().take(4096).await.unwrap();
+        buf.fill(7);
+        daemon.signal(Signal::STOP);
+        wait_until("it to stop", || {
+            try_sh(format!("grep -L 'State:.T' /proc/{}/task/*/status", daemon.pid()))
+                .stdout
+                .is_empty()
+        });
+        assert!(read(&buf).await.is_err());
+        daemon.signal(Signal::CONT);
+        daemon.stop();
+        assert_eq!(buf.to_vec(), [7; 4096]);
+    });
+    disk.close();
 }

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use futures_lite::future::BoxedLocal;
+use millrace_reactor::Buf;
 
 use crate::DialError;
 use crate::mkey_cache::MkeyCache;
@@ -110,6 +111,14 @@ pub(crate) trait QueuePair {
     /// # Safety
     /// As for [`Self::post_sends`].
     unsafe fn post_receives(&self, requests: &[ReceiveRequest]) -> io::Result<()>;
+
+    /// The peer's memory itself, if this process can reach it.
+    fn view(&self, _segment: RemoteSegment) -> Option<Buf> {
+        None
+    }
+
+    /// Ends the peer's access to a buffer of a closed connection, if destroying does not.
+    fn reclaim(&self, _buf: &Buf) {}
 
     /// Looks after the established connection; ends, with the reason, when the fabric ends it.
     fn attend(self: Rc<Self>) -> BoxedLocal<String>;

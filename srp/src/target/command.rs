@@ -1,6 +1,7 @@
 //! One request, top to bottom.
 
 use millrace_meter::{Kind, Wait};
+use millrace_reactor::Buf;
 use millrace_scsi::{Outcome, Status, Task, TaskAttribute, TaskResponse};
 use millrace_transport::Message;
 
@@ -17,32 +18,29 @@ pub(super) fn at_once(channel: &Channel, command: &Command, message: &Message) -
     if attribute != TaskAttribute::Simple || gauge.is_limited() || !connection.has_room_for(2) {
         return false;
     }
-    match (command.data_out, command.data_in) {
+    let write = |data: Buf| session.write_at_once(lun, cdb, &data).then_some(data.len());
+    let (kind, descriptor, moved) = match (command.data_out, command.data_in) {
         (Descriptor::None, Descriptor::Direct(to)) => {
-            let send = &mut |data| connection.try_write(data, to).is_ok();
-            if !session.read_at_once(lun, cdb, to.len as usize, send) {
-                return false;
-            }
-            let counters = &mut *counters.borrow_mut();
-            counters.direct += 1;
-            counters.bytes_in += u64::from(to.len);
-            gauge.count(Kind::Read, to.len.into(), true);
+            let (len, send) = (to.len as usize, &mut |data| connection.try_write(data, to).is_ok());
+            (Kind::Read, &command.data_in, session.read_at_once(lun, cdb, len, send).then_some(len))
         }
         (Descriptor::Immediate { len }, Descriptor::None) => {
-            let Some(at) = terms.immediate_offset_in(message.len(), len as usize) else {
-                return false;
-            };
-            if !session.write_at_once(lun, cdb, &message.payload().slice(at..at + len as usize)) {
-                return false;
-            }
-            let counters = &mut *counters.borrow_mut();
-            counters.immediate += 1;
-            counters.bytes_out += u64::from(len);
-            gauge.count(Kind::Write, len.into(), true);
+            let (at, len) = (terms.immediate_offset_in(message.len(), len as usize), len as usize);
+            let data = at.map(|at| message.payload().slice(at..at + len));
+            (Kind::Write, &command.data_out, data.and_then(write))
+        }
+        (Descriptor::Direct(from), Descriptor::None) => {
+            (Kind::Write, &command.data_out, connection.view(from).and_then(write))
         }
         _ => return false,
-    }
-    counters.borrow_mut().commands += 1;
+    };
+    let Some(len) = moved else { return false };
+    let counters = &mut *counters.borrow_mut();
+    counters.commands += 1;
+    counters.count_form(descriptor);
+    *if kind == Kind::Read { &mut counters.bytes_in } else { &mut counters.bytes_out } +=
+        len as u64;
+    gauge.count(kind, len as u64, true);
     true
 }
 

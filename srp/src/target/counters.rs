@@ -3,6 +3,8 @@
 use std::fmt;
 use std::ops::AddAssign;
 
+use crate::protocol::Descriptor;
+
 macro_rules! counters {
     ($($(#[$doc:meta])* $name:ident,)*) => {
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -52,5 +54,18 @@ impl fmt::Display for Counters {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let pairs: Vec<_> = self.named().map(|(name, value)| format!("{name}={value}")).collect();
         out.write_str(&pairs.join(" "))
+    }
+}
+
+impl Counters {
+    #[inline]
+    pub(super) fn count_form(&mut self, descriptor: &Descriptor) {
+        match descriptor {
+            Descriptor::None => {}
+            Descriptor::Direct(_) => self.direct += 1,
+            Descriptor::Immediate { .. } => self.immediate += 1,
+            Descriptor::Listed { .. } => self.indirect += 1,
+            Descriptor::External { .. } => self.external_tables += 1,
+        }
     }
 }

@@ -87,14 +87,13 @@ impl<'a> Data<'a> {
         let sides =
             [(&command.data_out, &mut self.from_host), (&command.data_in, &mut self.to_host)];
         for (descriptor, cursor) in sides {
+            channel.counters.borrow_mut().count_form(descriptor);
             match *descriptor {
                 Descriptor::None => {}
                 Descriptor::Direct(segment) => {
-                    channel.counters.borrow_mut().direct += 1;
                     cursor.segment = segment;
                 }
                 Descriptor::Immediate { .. } => {
-                    channel.counters.borrow_mut().immediate += 1;
                     let iu_len = message.map_or(0, Message::len);
                     self.immediate = channel.terms.immediate_offset_in(iu_len, cursor.len);
                     if self.immediate.is_none() {
@@ -102,14 +101,12 @@ impl<'a> Data<'a> {
                     }
                 }
                 Descriptor::Listed { offset, count, .. } => {
-                    channel.counters.borrow_mut().indirect += 1;
                     let iu = message.expect("kept for its table").payload();
                     let table =
                         iu.slice(offset as usize..).slice(..count as usize * DESCRIPTOR_LEN);
                     load_table(channel, &table, cursor)?;
                 }
                 Descriptor::External { table, .. } => {
-                    channel.counters.borrow_mut().external_tables += 1;
                     load_table(channel, &fetch_table(channel, table).await?, cursor)?;
                 }
             }

@@ -12,7 +12,7 @@ use crate::{Access, RemoteSegment};
 /// A buffer that the peer can reach. It stays with the connection until revoked or torn down.
 pub(super) struct Open {
     pub window: Option<Window>,
-    _buf: Buf,
+    pub buf: Buf,
 }
 
 /// The peer's right to a buffer, until [`Connection::revoke`].
@@ -50,7 +50,7 @@ impl Connection {
             }
         };
         let is_window = window.is_some();
-        let slot = shared.exposed.borrow_mut().insert(Open { window, _buf: buf.clone() });
+        let slot = shared.exposed.borrow_mut().insert(Open { window, buf: buf.clone() });
         let segment = RemoteSegment { address: buf.as_ptr() as u64, key, len: len32(buf.len()) };
         Ok(Exposure { segment, is_window, slot })
     }
@@ -95,8 +95,10 @@ impl Connection {
     #[inline]
     fn forget(&self, exposure: &Exposure) {
         let open = self.0.exposed.borrow_mut().try_remove(exposure.slot);
-        if let Some(window) = open.and_then(|open| open.window) {
-            self.0.cache.return_window(window);
+        match open {
+            Some(Open { window: Some(window), .. }) => self.0.cache.return_window(window),
+            Some(Open { buf, .. }) if !self.is_open() => self.0.queue_pair.reclaim(&buf),
+            _ => {}
         }
     }
 }

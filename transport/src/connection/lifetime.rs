@@ -190,6 +190,7 @@ impl Shared {
             HOUSEKEEPING.run(move || drop(windows)).await;
         }
         let destroyed = self.queue_pair.clone().destroy().await;
+        self.exposed.borrow().iter().for_each(|(_, open)| self.queue_pair.reclaim(&open.buf));
         self.enter(Phase::Ended);
         let lent = (self.sends.borrow_mut().end(), self.exposed.take(), self.memory.clone());
         if let Err(error) = destroyed {

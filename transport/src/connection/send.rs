@@ -92,6 +92,12 @@ impl Connection {
         }
     }
 
+    /// The peer's memory itself, on a fabric that maps it. Let go of it before this turn ends.
+    #[inline]
+    pub fn view(&self, segment: RemoteSegment) -> Option<Buf> {
+        self.0.queue_pair.view(segment)
+    }
+
     /// Whether the fabric can read into `buf`, and send from it, in place.
     #[inline]
     pub fn can_use(&self, buf: &Buf) -> bool {

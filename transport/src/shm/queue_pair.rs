@@ -8,18 +8,21 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use futures_lite::future::BoxedLocal;
-use millrace_reactor::{HOUSEKEEPING, Idling, MAX_BUFFER_LEN, Region, Source, unblock, watch};
+use millrace_reactor::{Buf, Idling, Region, Source, unblock, watch};
 use rustix::net::{self, SendFlags, Shutdown};
 
 use super::control::{self, Packet};
 use super::copy::{copy_ahead_of, prefetch};
 use super::ring::{Direction, MAX_MESSAGES, Ring};
+use crate::RemoteSegment;
 use crate::census::{self, Counted};
 use crate::connection::Switchboard;
 use crate::fabric::{Arrival, Fault, QueuePair, ReceiveRequest, SendRequest, Span, Work};
 
 /// Far more than a poller's budget of pinned memory can hold.
 const MAX_POOLS: usize = 4096;
+/// For all of one peer's pools, so that no peer can use up this process's addresses.
+const MAX_MAPPED_LEN: usize = 16 << 30;
 /// Messages taken from one peer in one turn.
 const BATCH: usize = 16;
 
@@ -27,7 +30,7 @@ struct Pool {
     key: u32,
     /// Where it lies in the peer.
     address: u64,
-    region: Region,
+    memory: Buf,
 }
 
 pub(super) struct Pair {
@@ -77,33 +80,35 @@ impl Pair {
         match packet {
             Packet::Wake => {}
             Packet::Map { key, address, pool, receipt } if self.takes_pools => {
-                let region =
-                    unblock(move || Region::from_peer(pool.as_fd(), MAX_BUFFER_LEN)).await?;
+                let mapped: usize = self.pools.borrow().iter().map(|it| it.memory.len()).sum();
+                let room = MAX_MAPPED_LEN - mapped;
+                let region = unblock(move || Region::from_peer(pool.as_fd(), room)).await?;
                 let at = find(key).err().filter(|_| self.pools.borrow().len() < MAX_POOLS);
                 let at = at.ok_or_else(|| io::Error::other("the peer offers too many pools"))?;
-                self.pools.borrow_mut().insert(at, Pool { key, address, region });
+                let memory = Buf::from_region(Arc::new(region));
+                self.pools.borrow_mut().insert(at, Pool { key, address, memory });
                 let _ = net::send(receipt, &[1], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
             }
-            Packet::Unmap { key } => {
-                let pool = find(key).map(|at| self.pools.borrow_mut().remove(at));
-                HOUSEKEEPING.detach(move || drop(pool));
-            }
+            Packet::Unmap { key } => drop(find(key).map(|at| self.pools.borrow_mut().remove(at))),
             _ => return Err(control::out_of_turn()),
         }
         Ok(())
     }
 }
 
-/// Where `len` bytes of the peer's memory lie in this process.
+/// The pool that holds `len` bytes of the peer's memory, and their place in it.
+#[inline]
+fn find(pools: &[Pool], address: u64, key: u32, len: u32) -> Option<(&Buf, usize)> {
+    let pool = &pools[pools.binary_search_by_key(&key, |pool| pool.key).ok()?];
+    let offset = usize::try_from(address.checked_sub(pool.address)?).ok()?;
+    (offset.checked_add(len as usize)? <= pool.memory.len()).then_some((&pool.memory, offset))
+}
+
+/// Where those bytes lie in this process.
 #[inline]
 fn locate(pools: &[Pool], address: u64, key: u32, len: u32) -> Result<*mut u8, &'static str> {
-    let within = || {
-        let pool = &pools[pools.binary_search_by_key(&key, |pool| pool.key).ok()?];
-        let offset = usize::try_from(address.checked_sub(pool.address)?).ok()?;
-        let fits = offset.checked_add(len as usize)? <= pool.region.len();
-        fits.then(|| pool.region.as_ptr().wrapping_add(offset))
-    };
-    within().ok_or("the peer refused access to its memory: a bad key or range")
+    let place = find(pools, address, key, len).map(|(pool, at)| pool.as_ptr().wrapping_add(at));
+    place.ok_or("the peer refused access to its memory: a bad key or range")
 }
 
 impl SendRequest {
@@ -167,6 +172,19 @@ impl QueuePair for Pair {
         Ok(())
     }
 
+    fn view(&self, RemoteSegment { address, key, len }: RemoteSegment) -> Option<Buf> {
+        let pools = self.pools.borrow();
+        find(&pools, address, key, len).map(|(pool, at)| pool.slice(at..at + len as usize))
+    }
+
+    /// A peer that was only stalled still has our pools mapped, and goes on with its copies.
+    fn reclaim(&self, buf: &Buf) {
+        if let Err(error) = buf.unshare() {
+            tracing::error!("cannot take a buffer back from a lost target: {error}");
+            std::process::abort();
+        }
+    }
+
     fn attend(self: Rc<Self>) -> BoxedLocal<String> {
         Box::pin(async move {
             loop {
@@ -185,8 +203,7 @@ impl QueuePair for Pair {
     }
 
     fn destroy(self: Rc<Self>) -> BoxedLocal<io::Result<()>> {
-        let pools = self.pools.take();
-        HOUSEKEEPING.detach(move || drop(pools));
+        self.pools.take();
         Box::pin(async { Ok(()) })
     }
 }
