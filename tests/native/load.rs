@@ -1,8 +1,11 @@
 //! `bench`, `demo` and the fio engine, over shared memory.
 
+use std::cell::Cell;
+use std::rc::Rc;
+
 use millrace_bdev::{Bdev, Request};
 use millrace_lab::*;
-use millrace_reactor::{Buf, block_on};
+use millrace_reactor::{block_on, oneshot, spawn};
 use serde_json::Value;
 
 fn target() -> (Daemon, String) {
@@ -135,27 +138,40 @@ fn each_io_costs_the_target_a_fixed_number_of_verbs() {
     cost(1, "randwrite", 1, 1);
 }
 
+/// The target is kept copying, so that it is often stopped in the middle of a copy.
 #[test]
-fn a_target_that_wakes_after_it_was_given_up_cannot_reach_the_buffer() {
+fn a_target_that_wakes_after_it_was_given_up_cannot_reach_the_buffers() {
+    const LEN: usize = 1 << 20;
     let (mut daemon, url) = target();
     let disk = load::connect(&[format!("{url}1&command_timeout=1&no_path_timeout=0")]);
     block_on(async {
-        let channel = disk.clone().open();
-        let read =
-            |buf: &Buf| channel.clone().submit(Request::Read { offset: 0, buf: buf.clone() });
-        read(&millrace_reactor::buffer(4096).await.unwrap()).await.unwrap();
-        let buf = channel.buffers().unwrap().take(4096).await.unwrap();
-        buf.fill(7);
+        let (channel, reads) = (disk.clone().open(), Rc::new(Cell::new(0)));
+        channel.clone().submit(Request::Flush).await.unwrap();
+        let mut given_up = Vec::new();
+        for _ in 0..32 {
+            let buf = channel.buffers().unwrap().arena(LEN).await.unwrap();
+            let (channel, reads, (sender, receiver)) =
+                (channel.clone(), reads.clone(), oneshot::channel());
+            spawn(async move {
+                let read = || channel.clone().submit(Request::Read { offset: 0, buf: buf.clone() });
+                while read().await.is_ok() {
+                    reads.set(reads.get() + 1);
+                }
+                buf.fill(7);
+                sender.send(buf);
+            });
+            given_up.push(receiver);
+        }
+        let goal = reads.get() + 200;
+        rig::eventually("reads", async || reads.get() > goal).await;
         daemon.signal(Signal::STOP);
-        wait_until("it to stop", || {
-            try_sh(format!("grep -L 'State:.T' /proc/{}/task/*/status", daemon.pid()))
-                .stdout
-                .is_empty()
-        });
-        assert!(read(&buf).await.is_err());
+        let mut buffers = Vec::new();
+        for receiver in given_up {
+            buffers.push(receiver.await.unwrap());
+        }
         daemon.signal(Signal::CONT);
         daemon.stop();
-        assert_eq!(buf.to_vec(), [7; 4096]);
+        assert!(buffers.iter().all(|buf| buf.to_vec() == vec![7; LEN]));
     });
     disk.close();
 }
