@@ -12,7 +12,7 @@ use futures_lite::FutureExt;
 use millrace_reactor::{HOUSEKEEPING, Idling, Semaphore, Source, oneshot, ring, spawn, watch};
 use rdma_sys::*;
 
-use super::device::Device;
+use super::device::{Device, Driver};
 use super::presence::Lease;
 use super::{context, made};
 use crate::census::{self, Counted};
@@ -172,11 +172,11 @@ impl CompletionQueue {
 }
 
 #[inline]
-fn arrival(completion: &ibv_wc, device: Idling) -> Arrival {
+fn arrival(completion: &ibv_wc, driver: Driver) -> Arrival {
     // Soft-RoCE passes on the kernel's number for the flag, which here stands for another.
-    let flags = match device {
-        Idling::Spin => ibv_wc_flags::IBV_WC_WITH_INV,
-        Idling::Yield => ibv_wc_flags::IBV_WC_WITH_INV | ibv_wc_flags::IBV_WC_IP_CSUM_OK,
+    let flags = match driver {
+        Driver::Hardware | Driver::SoftIwarp => ibv_wc_flags::IBV_WC_WITH_INV,
+        Driver::SoftRoce => ibv_wc_flags::IBV_WC_WITH_INV | ibv_wc_flags::IBV_WC_IP_CSUM_OK,
     };
     let has_key = completion.wc_flags & flags.0 != 0;
     // SAFETY: the union's fields are all one integer, and the flag says that it has been set.
@@ -204,7 +204,7 @@ impl Source for CompletionQueue {
         self.raw.poll(|completion| {
             count += 1;
             let outcome = match completion.status {
-                ibv_wc_status::IBV_WC_SUCCESS => Ok(arrival(completion, self.device.idling)),
+                ibv_wc_status::IBV_WC_SUCCESS => Ok(arrival(completion, self.device.driver)),
                 status => Err(fault(status)),
             };
             self.switchboard.complete(completion.wr_id, outcome);
@@ -232,6 +232,6 @@ impl Source for CompletionQueue {
     }
 
     fn idling(&self) -> Idling {
-        self.device.idling
+        if self.device.driver == Driver::Hardware { Idling::Spin } else { Idling::Yield }
     }
 }

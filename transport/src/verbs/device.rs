@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 use std::{fs, io, mem};
 
-use millrace_reactor::{Idling, warn_limited};
+use millrace_reactor::warn_limited;
 use parking_lot::Mutex;
 use rdma_sys::ibv_event_type as Async;
 use rdma_sys::*;
@@ -22,6 +22,14 @@ const REMOVAL_CHECK_PERIOD_MS: i32 = 500;
 
 static DEVICES: Mutex<Vec<&'static Device>> = Mutex::new(Vec::new());
 
+/// The soft drivers work in kernel threads, and each has a quirk.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Driver {
+    Hardware,
+    SoftRoce,
+    SoftIwarp,
+}
+
 /// Its context is never closed, so whatever was made in it may outlive a removal. A device that
 /// comes back is another.
 pub(super) struct Device {
@@ -29,7 +37,7 @@ pub(super) struct Device {
     pub name: String,
     pub facts: DeviceFacts,
     pub ports: Vec<LocalPort>,
-    pub idling: Idling,
+    pub driver: Driver,
     pub completion_vectors: usize,
     pub presence: Presence,
     shared_domain: Mutex<Weak<ProtectionDomain>>,
@@ -150,7 +158,11 @@ impl Device {
             },
             name,
             ports: Vec::new(),
-            idling: if is_soft { Idling::Yield } else { Idling::Spin },
+            driver: match (is_soft, hardware.transport_type) {
+                (false, _) => Driver::Hardware,
+                (true, ibv_transport_type::IBV_TRANSPORT_IWARP) => Driver::SoftIwarp,
+                (true, _) => Driver::SoftRoce,
+            },
             completion_vectors: count(open.num_comp_vectors).max(1),
             shared_domain: Mutex::default(),
         };

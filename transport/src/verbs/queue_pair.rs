@@ -7,17 +7,18 @@ use std::sync::Arc;
 use std::{io, mem};
 
 use futures_lite::future::BoxedLocal;
-use millrace_reactor::{HOUSEKEEPING, Idling, PAGE_LEN, note_batch};
+use millrace_reactor::{HOUSEKEEPING, PAGE_LEN, note_batch};
 use rdma_sys::*;
 
 use super::cm::{Event, Id};
 use super::completion_queue::{RawQueue, Reservation};
+use super::device::Driver;
 use super::domain::ProtectionDomain;
 use super::{checked, context, made};
 use crate::census::{self, Counted};
 use crate::fabric::{QueuePair, Queues, ReceiveRequest, SendRequest, Span, Work};
 use crate::mkey_cache::{LocalKeys, MkeyCache};
-use crate::{Access, Limits, LinkKind};
+use crate::{Access, Limits};
 
 /// Devices do not say how much they take inline, and refuse a queue pair that asks for more.
 const INLINE_LENS: [u32; 6] = [256, 128, 96, 64, 48, 0];
@@ -130,8 +131,7 @@ pub(super) async fn open(id: Arc<Id>, limits: Limits, receives: usize) -> io::Re
         sends: RefCell::new(Vec::with_capacity(limits.send_depth)),
         receives: RefCell::new(Vec::with_capacity(receives)),
         reservation: RefCell::new(Some(reservation)),
-        signals_pages: device.idling == Idling::Yield
-            && device.ports.iter().any(|port| port.link == LinkKind::Iwarp),
+        signals_pages: device.driver == Driver::SoftIwarp,
     });
     Ok(Queues { queue_pair, cache: MkeyCache::get(domain, limits.memory, LocalKeys::Needed)? })
 }
