@@ -229,26 +229,28 @@ impl File {
         if allowed { self.node.channel(direction).map(drop) } else { Err(Status::Access) }
     }
 
+    fn require_data(&self, direction: Direction) -> Result<()> {
+        self.require_regular()?;
+        if direction == Direction::Write { self.require_writable() } else { Ok(()) }
+    }
+
+    #[inline]
+    fn is_cleared(&self, direction: Direction, attributes: &Attributes) -> bool {
+        self.node.open_channel(direction).is_some() && self.may(direction, attributes) == Some(true)
+    }
+
     /// [`Self::authorize`], if it would succeed without waiting.
     #[inline]
     pub(super) fn authorize_at_once(&self, direction: Direction) -> Option<Attributes> {
-        let is_ready = self.kind() == Kind::File
-            && (direction == Direction::Read || !self.grant.read_only)
-            && self.node.open_channel(direction).is_some()
-            && self.is_at_hand();
-        let attributes = is_ready.then(|| glimpse::attributes(&self.node))?.ok()?;
-        (self.may(direction, &attributes) == Some(true)).then_some(attributes)
+        self.require_data(direction).ok().filter(|()| self.is_at_hand())?;
+        glimpse::attributes(&self.node).ok().filter(|it| self.is_cleared(direction, it))
     }
 
     /// Checks that the caller may move data, and returns the attributes.
     pub async fn authorize(&self, direction: Direction) -> Result<Attributes> {
-        self.require_regular()?;
-        if direction == Direction::Write {
-            self.require_writable()?;
-        }
+        self.require_data(direction)?;
         let attributes = self.attributes().await?;
-        let open = self.node.open_channel(direction).is_some();
-        if !open || self.may(direction, &attributes) != Some(true) {
+        if !self.is_cleared(direction, &attributes) {
             self.unblock(move |file| file.authorize_now(direction, &attributes)).await?;
         }
         Ok(attributes)

@@ -6,6 +6,7 @@
 mod driver;
 mod personality;
 
+use std::cell::Cell;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use io_uring::{opcode, squeue};
 pub use personality::Personality;
 use rustix::fs::FallocateFlags;
 
-use crate::Buf;
+use crate::{Buf, turn};
 
 /// When a write may report success.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,8 +32,18 @@ pub enum Durability {
     DataAndMetadata,
 }
 
-/// A copy this long would hold up the poller's other requests for more than a wake-up costs.
+/// Several copies this long would hold up the poller's other requests for more than a wake-up costs.
 const LONG_COPY_LEN: usize = 128 << 10;
+
+thread_local! {
+    static LAST_LONG_COPY: Cell<Option<(u32, u64)>> = const { Cell::new(None) };
+}
+
+/// The poller makes the first long copy of a turn itself, so that the fabric is the sooner busy.
+#[inline]
+fn is_for_a_worker(buf: &Buf) -> bool {
+    buf.len() >= LONG_COPY_LEN && LAST_LONG_COPY.replace(Some(turn())) == Some(turn())
+}
 
 fn raw(fd: BorrowedFd<'_>) -> Fd {
     Fd(fd.as_raw_fd())
@@ -98,7 +109,7 @@ pub async fn write(
     unsafe { submit(write_entry(fd.as_fd(), buf, offset, durability), Some(buf.clone())) }.await
 }
 
-/// A read through the page cache. A long one is copied by a thread of the kernel's.
+/// A read through the page cache. A long one may be copied by a thread of the kernel's.
 #[inline]
 pub fn read_cached(file: &Arc<OwnedFd>, buf: &Buf, offset: u64) -> Operation {
     // SAFETY: the entry names `file` and `buf` alone.
@@ -122,9 +133,9 @@ pub fn write_cached(
 /// `entry` must name no descriptor but `file`, and no memory outside `buf`.
 #[inline]
 unsafe fn copy(entry: squeue::Entry, file: &Arc<OwnedFd>, buf: &Buf) -> Operation {
-    let (entry, _fd) = match buf.len() < LONG_COPY_LEN {
-        true => (entry, None),
-        false => (entry.flags(squeue::Flags::ASYNC), Some(file.clone())),
+    let (entry, _fd) = match is_for_a_worker(buf) {
+        false => (entry, None),
+        true => (entry.flags(squeue::Flags::ASYNC), Some(file.clone())),
     };
     // SAFETY: the caller's contract. A worker looks the descriptor up late, so that is lent too.
     unsafe { Operation::start(entry, Lent { _buf: Some(buf.clone()), _fd }) }
