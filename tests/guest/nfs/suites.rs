@@ -81,6 +81,29 @@ pub fn every_length(mount: &Mount, lengths: impl IntoIterator<Item = usize>) {
     }
 }
 
+/// So many at once that replies queue up in the fabric while their buffers are used again.
+pub fn crowded_reads(mount: &Mount) {
+    const LEN: usize = 32 << 10;
+    let _step = step("crowded_reads");
+    let data: Vec<u8> = (0..=u8::MAX).flat_map(|piece| [piece; LEN]).collect();
+    fs::write(format!("{DATA}/crowded"), &data).unwrap();
+    let mut options = fs::File::options();
+    let file = options.read(true).write(true).custom_flags(O_DIRECT).open(mount.join("crowded"));
+    let file = file.unwrap();
+    let work = |is_writer: bool| {
+        let mut back = vec![0; LEN];
+        for at in (0..1000).map(|_| fastrand::usize(..256) * LEN) {
+            if is_writer {
+                file.write_all_at(&data[at..][..LEN], at as u64).unwrap();
+            } else {
+                file.read_exact_at(&mut back, at as u64).unwrap();
+                assert!(back == data[at..][..LEN], "wrong data at byte {at}");
+            }
+        }
+    };
+    std::thread::scope(|scope| (0..16).for_each(|n| drop(scope.spawn(move || work(n % 4 == 0)))));
+}
+
 pub fn source_tree(mount: &Mount) {
     let _step = step("source_tree");
     let project = env!("CARGO_MANIFEST_DIR");

@@ -76,7 +76,10 @@ fn the_printed_command_mounts_over_iwarp_and_tcp_works_too() {
         Mount::start_helpers();
         daemon.restart();
         let command = line.split_once("to mount: ").unwrap().1.strip_suffix(" /mnt").unwrap();
-        suites::every_length(&Mount::by(command), [1, 4096, 70_001, 1 << 20]);
+        let mount = Mount::by(command);
+        suites::every_length(&mount, [1, 4096, 70_001, 1 << 20]);
+        suites::crowded_reads(&mount);
+        drop(mount);
         suites::every_length(&Mount::new(DATA, "vers=3,proto=tcp"), [1, 700, 70_001, 1 << 20]);
     });
 }
