@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use futures_channel::oneshot;
 use parking_lot::{Condvar, Mutex};
-use rustix::process::getpid;
-use rustix::thread::{sched_getaffinity, sched_setaffinity};
+
+use crate::scheduling::leave_core;
 
 const IDLE_LIFETIME: Duration = Duration::from_secs(10);
 
@@ -69,7 +69,7 @@ impl BlockingPool {
     }
 
     fn serve(&self) {
-        unpin();
+        leave_core();
         let mut state = self.state.lock();
         loop {
             if let Some(job) = state.jobs.pop_front() {
@@ -87,12 +87,5 @@ impl BlockingPool {
                 return;
             }
         }
-    }
-}
-
-/// A thread started by a poller inherits its one core; give it the process's cores instead.
-fn unpin() {
-    if let Ok(cores) = sched_getaffinity(Some(getpid())) {
-        let _ = sched_setaffinity(None, &cores);
     }
 }

@@ -23,6 +23,7 @@ mod region;
 mod remote;
 pub mod ring;
 mod run_loop;
+mod scheduling;
 mod task;
 mod timer;
 mod wait;

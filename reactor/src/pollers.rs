@@ -9,8 +9,9 @@ use std::thread::JoinHandle;
 
 use futures_channel::oneshot;
 use parking_lot::Mutex;
-use rustix::thread::{CpuSet, gettid, sched_setaffinity};
+use rustix::thread::gettid;
 
+use crate::scheduling::take_core;
 use crate::{DEFAULT_PINNED_BYTES, Reactor, numa, spawn};
 
 const MAILBOX_LEN: usize = 1024;
@@ -63,7 +64,10 @@ impl Poller {
     fn start(index: usize, core: usize, pinned_bytes: usize) -> Result<Self, StartError> {
         let (mailbox, letters) = async_channel::bounded::<Letter>(MAILBOX_LEN);
         let (report, started) = std::sync::mpsc::channel();
-        let body = move || match pin(core).and_then(|()| Ok(Reactor::new(pinned_bytes)?)) {
+        let body = move || match take_core(core)
+            .map_err(|_| StartError::Core(core))
+            .and_then(|()| Ok(Reactor::new(pinned_bytes)?))
+        {
             Err(error) => drop(report.send(Err(error))),
             Ok(mut reactor) => {
                 drop(report.send(Ok((gettid().as_raw_nonzero().get(), numa::current_node()))));
@@ -137,14 +141,6 @@ impl Drop for AbortOnPanic {
             std::process::abort();
         }
     }
-}
-
-fn pin(core: usize) -> Result<(), StartError> {
-    let mut cores = CpuSet::new();
-    if core < CpuSet::MAX_CPU {
-        cores.set(core);
-    }
-    sched_setaffinity(None, &cores).map_err(|_| StartError::Core(core))
 }
 
 /// Counts one connection against a poller until dropped.
