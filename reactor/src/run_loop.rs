@@ -11,6 +11,7 @@ use crate::budget::Budget;
 use crate::core::{self, Core};
 use crate::remote::Inbox;
 use crate::ring::Driver;
+use crate::scheduling::{Priority, set_priority};
 use crate::task::{self, Tasks};
 use crate::timer::Timers;
 use crate::{CacheStats, DEFAULT_PINNED_BYTES, allocations, recycle};
@@ -38,6 +39,8 @@ const SHARING_MEMORY: Duration = Duration::from_millis(5);
 /// work for every core, and are placed better around a poller that sleeps than around one that yields.
 const CROWD: usize = 8;
 const CROWD_MEMORY: Duration = Duration::from_millis(10);
+/// The poller also gives up its priority then, which would cut those threads' batches short.
+const MODESTY: Duration = Duration::from_millis(100);
 
 /// More than it takes to empty a full completion queue, for a poller that is never idle.
 const BACKLOG_TURNS: usize = 1024;
@@ -236,6 +239,9 @@ impl Reactor {
         state.each_source(|source| {
             idling = Some(source.idling().min(idling.unwrap_or(Idling::Spin)));
         });
+        let is_modest =
+            idling == Some(Idling::Yield) && since < state.crowded_until.get() + MODESTY;
+        set_priority(if is_modest { Priority::Ordinary } else { Priority::High });
         let patient_until = match idling {
             Some(Idling::Yield) if since < state.crowded_until.get() => since,
             Some(Idling::Yield) => (state.heard.get() + SOFT_PATIENCE).max(since + PATIENCE),

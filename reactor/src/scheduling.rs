@@ -1,10 +1,21 @@
 //! Where, and how urgently, the kernel runs pollers and the threads that they start.
 
+use std::cell::Cell;
+
 use rustix::process::{getpid, getpriority_process, setpriority_process};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-/// Enough for the scheduler to move other work off a poller's core, and not to leave it there.
-const POLLER_NICENESS: i32 = -10;
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Priority {
+    Ordinary = 0,
+    /// A niceness that makes the scheduler move other work off a poller's core.
+    High = -10,
+}
+
+thread_local! {
+    /// `None` if this thread's priority is not ours to change.
+    static PRIORITY: Cell<Option<Priority>> = const { Cell::new(None) };
+}
 
 /// Pins the calling thread. It also gets priority, if it may and the user has chosen no other.
 pub(crate) fn take_core(core: usize) -> rustix::io::Result<()> {
@@ -13,10 +24,16 @@ pub(crate) fn take_core(core: usize) -> rustix::io::Result<()> {
         cores.set(core);
     }
     sched_setaffinity(None, &cores)?;
-    if getpriority_process(None) == Ok(0) {
-        let _ = setpriority_process(None, POLLER_NICENESS);
-    }
+    PRIORITY.set((getpriority_process(None) == Ok(0)).then_some(Priority::Ordinary));
+    set_priority(Priority::High);
     Ok(())
+}
+
+#[inline]
+pub(crate) fn set_priority(wanted: Priority) {
+    if PRIORITY.get().is_some_and(|present| present != wanted) {
+        PRIORITY.set(setpriority_process(None, wanted as i32).is_ok().then_some(wanted));
+    }
 }
 
 /// A thread started by a poller inherits its core and priority; give it the process's instead.
