@@ -293,5 +293,13 @@ fn what_is_missing_is_named_and_a_hung_cluster_fails_only_its_own_commands() {
         .await;
     });
     said += &daemon.stop();
+
+    ceph.run("rbd rename image away");
+    daemon.restart();
+    said += &daemon.wait_for_line("there is no image image");
+    sh(format!("millrace bench '{}?lun=1' --runtime 100ms", url(&daemon)));
+    ceph.run("rbd rename away image");
+    daemon.wait_for_line("bdev disk is served now");
+    said += &daemon.stop();
     assert!(!said.contains(&key) && !said.contains(&false_key), "{said}");
 }
