@@ -6,7 +6,7 @@ use std::path::Path;
 use millrace_config::import::{Given, import};
 use millrace_config::rpc::{self, Request, SUBSYSTEMS};
 use millrace_config::{ConfigFile, Guid};
-use millrace_initiator::{LunUrl, TargetUrl};
+use millrace_initiator::{LunUrl, Place, TargetUrl};
 use millrace_target_daemon::fuzzing::requests;
 
 const CONFIG: &str = r#"# A comment that must stay.
@@ -70,8 +70,12 @@ pub fn run(input: &[u8]) {
         IMPORT => check_import(rest),
         URL => {
             // Escapes can take a long one past the limit of length.
-            if let (Ok(url), ..1000) = (text.parse::<LunUrl>(), text.len()) {
-                assert_eq!(url.to_string().parse::<LunUrl>().ok(), Some(url));
+            if let (Ok(mut url), ..1000) = (text.parse::<LunUrl>(), text.len()) {
+                let printed = url.to_string();
+                if let Place::Ip { port, .. } = &mut url.place {
+                    port.get_or_insert(Place::DEFAULT_PORT);
+                }
+                assert_eq!(printed.parse::<LunUrl>().ok(), Some(url));
             }
             drop(text.parse::<TargetUrl>());
         }
