@@ -129,3 +129,9 @@ fn the_closest_entry_decides_what_a_host_gets() {
     assert_eq!(grant("203.0.113.1", anybody), None);
     assert_eq!(grant("local", anybody), Some((vec![0, 1], false)));
 }
+
+#[test]
+fn a_long_run_of_syntax_errors_is_one_error() {
+    let text = format!("a={{{}}}\n[", r#"""0,"#.repeat(90));
+    assert!(parse(&text).unwrap_err().to_string().contains("is not TOML"));
+}
