@@ -24,14 +24,8 @@ const CONFIG: &str = "
     cores = [0, 1]";
 const LINE_LEN: u64 = 64;
 
-#[derive(Default, Clone, Copy)]
-struct Uses {
-    reads: u64,
-    writes: u64,
-}
-
-/// For each thread, by cache line.
-type Trace = HashMap<u32, HashMap<u64, Uses>>;
+/// For each thread, how often it wrote each cache line that it used.
+type Trace = HashMap<u32, HashMap<u64, u64>>;
 
 fn main() {
     println!(
@@ -41,11 +35,12 @@ fn main() {
     for (lun, name) in ["Memory", "A file"].into_iter().enumerate() {
         let (ios, trace) = trace(lun);
         let mut threads: Vec<_> = trace.into_values().collect();
-        threads.sort_by_key(|lines| lines.values().map(|uses| uses.reads).sum::<u64>());
+        threads.sort_by_key(HashMap::len);
         let [.., one, other] = &threads[..] else { panic!("the pollers did not run") };
+        assert!(one.len() * 2 > other.len(), "one poller did all the work");
         let written = [(one, other), (other, one)].into_iter().flat_map(|(own, others)| {
-            let written = own.iter().filter(|(_, uses)| uses.writes > 0);
-            written.map(|(line, uses)| (*line, uses.writes, others.contains_key(line)))
+            let written = own.iter().filter(|(_, writes)| **writes > 0);
+            written.map(|(line, writes)| (*line, *writes, others.contains_key(line)))
         });
         let (mut all, mut shared) = (HashMap::new(), HashMap::new());
         for (line, writes, is_shared) in written {
@@ -104,8 +99,8 @@ fn tally(pipe: File, counting: &AtomicBool) -> Trace {
             && let Some((kind, rest)) = line.strip_prefix(' ').and_then(|it| it.split_once(' '))
             && let Some(Ok(address)) = rest.split(',').next().map(|it| u64::from_str_radix(it, 16))
         {
-            let uses = trace.entry(thread).or_default().entry(address / LINE_LEN).or_default();
-            *if kind == "L" { &mut uses.reads } else { &mut uses.writes } += 1;
+            let writes = trace.entry(thread).or_default().entry(address / LINE_LEN).or_default();
+            *writes += u64::from(kind != "L");
         }
         line.clear();
     }
