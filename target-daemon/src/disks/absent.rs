@@ -24,6 +24,8 @@ enum Attempt {
     Due,
     Running,
     Opened(Device),
+    /// Only a change to the configuration can help.
+    Futile,
 }
 
 impl Absent {
@@ -45,6 +47,10 @@ impl Absent {
             tracing::error!("bdev {} is not served yet: {}", self.config.name, Printable(&why));
             state.why = why;
         }
+    }
+
+    pub(super) fn give_up(&self) {
+        self.state.lock().attempt = Attempt::Futile;
     }
 
     /// Tries again on another thread, since a back end can hang. True if an attempt has succeeded.

@@ -160,11 +160,14 @@ impl Disks {
                 .and_then(|device| Disk::new(bdev, device, base.as_ref(), &key, identities))
                 .and_then(|disk| plan.add(disk, &key));
             let Err(problem) = added else { continue };
+            let is_mistake = problem.cause == Cause::Duplicate;
             let may_wait = when_absent == WhenAbsent::Wait
+                && !is_mistake
                 && matches!(bdev.kind, BdevKind::VhostUser | BdevKind::Rbd);
             let absent = match awaited {
                 Some(absent) => {
                     absent.explain(problem.message);
+                    is_mistake.then(|| absent.give_up());
                     absent.clone()
                 }
                 None if may_wait || (bdev.base.is_some() && base.is_none()) => {
