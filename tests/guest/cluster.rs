@@ -287,6 +287,7 @@ fn multipathd_follows_the_port_groups() {
         let reaches = |path: usize, state: &str| {
             wait_until(state, || read(paths[path].lun_dir(0).join("access_state")) == state);
         };
+        reaches(0, "active/optimized");
         load.wait_for_io(&disks[0]);
         sh(format!("sg_turs {0} || true; sg_stpg --tp=1,2 --state=s,ao {0}", disks[1]));
         reaches(1, "active/optimized");
