@@ -1,10 +1,11 @@
 //! Threads for calls that may block, so that a poller never does.
 
 use std::collections::VecDeque;
-use std::time::Duration;
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
 
 use futures_channel::oneshot;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::scheduling::leave_core;
 
@@ -28,19 +29,19 @@ pub struct BlockingPool {
     name: &'static str,
     max_threads: usize,
     state: Mutex<State>,
-    work: Condvar,
 }
 
 struct State {
     jobs: VecDeque<Box<dyn FnOnce() + Send>>,
     threads: usize,
-    idle: usize,
+    /// The last is woken first: its caches are warm, and those that are not needed can end.
+    idle: Vec<Thread>,
 }
 
 impl BlockingPool {
     pub const fn new(name: &'static str, max_threads: usize) -> Self {
-        let state = Mutex::new(State { jobs: VecDeque::new(), threads: 0, idle: 0 });
-        Self { name, max_threads, state, work: Condvar::new() }
+        let state = Mutex::new(State { jobs: VecDeque::new(), threads: 0, idle: Vec::new() });
+        Self { name, max_threads, state }
     }
 
     pub fn run<T: Send + 'static>(
@@ -55,12 +56,13 @@ impl BlockingPool {
     pub fn detach(&'static self, job: impl FnOnce() + Send + 'static) {
         let mut state = self.state.lock();
         state.jobs.push_back(Box::new(job));
-        let grow = state.jobs.len() > state.idle && state.threads < self.max_threads;
+        let idle = state.idle.pop();
+        let grow = idle.is_none() && state.threads < self.max_threads;
         state.threads += usize::from(grow);
         drop(state);
-        self.work.notify_one();
+        idle.iter().for_each(Thread::unpark);
         if grow {
-            let builder = std::thread::Builder::new().name(self.name.into());
+            let builder = thread::Builder::new().name(self.name.into());
             if let Err(error) = builder.spawn(|| self.serve()) {
                 self.state.lock().threads -= 1;
                 crate::warn_limited!("cannot start a {} thread: {error}", self.name);
@@ -78,9 +80,11 @@ impl BlockingPool {
                 state = self.state.lock();
                 continue;
             }
-            state.idle += 1;
-            let expired = self.work.wait_for(&mut state, IDLE_LIFETIME).timed_out();
-            state.idle -= 1;
+            let (this, since) = (thread::current(), Instant::now());
+            state.idle.push(this.clone());
+            MutexGuard::unlocked(&mut state, || thread::park_timeout(IDLE_LIFETIME));
+            state.idle.retain(|other| other.id() != this.id());
+            let expired = since.elapsed() >= IDLE_LIFETIME;
             // The last thread stays, so that a job runs even when no new one can be started.
             if expired && state.jobs.is_empty() && state.threads > 1 {
                 state.threads -= 1;

@@ -142,3 +142,25 @@ fn connections_are_spread_and_stopped_pollers_say_so() {
     let absent = Pollers::start(&PollerSettings::on([100_000]));
     assert!(matches!(absent, Err(StartError::Core(100_000))));
 }
+
+#[test]
+fn one_job_at_a_time_keeps_to_one_thread_of_a_pool() {
+    static POOL: BlockingPool = BlockingPool::new("test", 8);
+    let together = std::sync::Arc::new(std::sync::Barrier::new(4));
+    let meet = |together: std::sync::Arc<std::sync::Barrier>| POOL.run(move || together.wait());
+    let burst = [(); 4].map(|()| meet(together.clone()));
+    let threads = block_on(async {
+        for job in burst {
+            job.await;
+        }
+        let mut threads = Vec::new();
+        for _ in 0..20 {
+            // A thread answers before it is idle again.
+            sleep(Duration::from_millis(5)).await;
+            threads.push(POOL.run(|| std::thread::current().id()).await);
+        }
+        threads
+    });
+    // Taking turns would never use one twice running.
+    assert!(threads.windows(2).any(|pair| pair[0] == pair[1]), "{threads:?}");
+}
