@@ -38,7 +38,7 @@ pub use lasting::{ending, spawn_lasting};
 pub use log_limit::LogLimit;
 pub use pollers::{Placement, Poller, PollerGone, PollerSettings, Pollers, StartError};
 pub use region::{DomainId, MemoryKey, PAGE_LEN, Region};
-pub use run_loop::{Idling, Reactor, Source, Stats, block_on, catch_up, note_batch, stats, watch};
+pub use run_loop::{Idling, Reactor, Source, Stats, block_on, catch_up, note_crowd, stats, watch};
 pub use task::{spawn, spawn_with, yield_now};
 pub use timer::{Sleep, now, sleep, sleep_until, timeout, turn};
 #[doc(hidden)]

@@ -52,11 +52,14 @@ impl Inbox {
         Ok(Self { id, shared })
     }
 
+    /// True if there were any wake-ups.
     #[inline]
-    pub fn drain(&self, wake: impl FnMut(u32)) {
-        if self.shared.pending.load(Relaxed) && self.shared.pending.swap(false, SeqCst) {
+    pub fn drain(&self, wake: impl FnMut(u32)) -> bool {
+        let any = self.shared.pending.load(Relaxed) && self.shared.pending.swap(false, SeqCst);
+        if any {
             self.shared.woken.lock().drain(..).for_each(wake);
         }
+        any
     }
 
     /// Asks for the doorbell to be rung from now on. False if a wake-up is already waiting.

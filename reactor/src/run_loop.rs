@@ -27,7 +27,7 @@ pub enum Idling {
 
 /// How long a poller that has run out of work keeps looking before it sleeps.
 const PATIENCE: Duration = Duration::from_micros(200);
-/// The same, just after a source that kernel threads serve has had work: their round trips are long.
+/// The same, where kernel threads serve a source and make round trips long. Timers do not earn it.
 const SOFT_PATIENCE: Duration = Duration::from_millis(1);
 /// A spinning poller still offers its core this often, in case its peer shares it.
 const SPIN_STRETCH: Duration = Duration::from_micros(20);
@@ -35,12 +35,8 @@ const SPIN_STRETCH: Duration = Duration::from_micros(20);
 const TAKEN_OFFER: Duration = Duration::from_micros(3);
 const SHARING_MEMORY: Duration = Duration::from_millis(5);
 
-/// This many tasks, completions or pages in one turn mean a deep queue. Kernel threads then have
-/// work for every core, and are placed better around a poller that sleeps than around one that yields.
-const CROWD: usize = 8;
-const CROWD_MEMORY: Duration = Duration::from_millis(10);
-/// The poller also gives up its priority then, which would cut those threads' batches short.
-const MODESTY: Duration = Duration::from_millis(100);
+/// How long [`note_crowd`] holds.
+const CROWD_MEMORY: Duration = Duration::from_millis(100);
 
 /// More than it takes to empty a full completion queue, for a poller that is never idle.
 const BACKLOG_TURNS: usize = 1024;
@@ -79,12 +75,12 @@ pub async fn catch_up() {
     }
 }
 
-/// Says how many tasks, completions or pages came together, from which the poller judges its load.
+/// Says that a queue is deep enough to give kernel threads work for every core. If such threads
+/// serve this poller, it then sleeps at once, since they are placed better around a poller that
+/// sleeps than around one that yields. It also gives up its priority, which cuts their batches short.
 #[inline]
-pub fn note_batch(len: usize) {
-    if len >= CROWD {
-        core::with(|core| core.run_loop.crowded_until.set(crate::now() + CROWD_MEMORY));
-    }
+pub fn note_crowd() {
+    core::with(|core| core.run_loop.crowded_until.set(crate::now() + CROWD_MEMORY));
 }
 
 /// One poller's totals.
@@ -122,7 +118,7 @@ pub(crate) struct LoopState {
     shared_until: Cell<Instant>,
     /// In this turn.
     had_arrivals: Cell<bool>,
-    /// When a source last had work.
+    /// When work last came from anywhere but a timer.
     heard: Cell<Instant>,
 }
 
@@ -211,16 +207,14 @@ impl Reactor {
         let core = &*self.0;
         let mut worked = false;
         let now = core.timers.advance();
-        core.inbox.drain(|task| core.tasks.schedule(task));
+        let was_woken = core.inbox.drain(|task| core.tasks.schedule(task));
         core.run_loop.each_source(|source| worked |= source.poll());
         core.run_loop.had_arrivals.set(worked);
-        if worked {
+        worked |= core.ring.reap();
+        if worked || was_woken {
             core.run_loop.heard.set(now);
         }
-        worked |= core.ring.reap();
-        let polled = core.tasks.run(core.inbox.id);
-        note_batch(polled);
-        worked |= polled > 0;
+        worked |= core.tasks.run(core.inbox.id);
         self.flush();
         worked || core.tasks.any_ready()
     }
@@ -239,11 +233,10 @@ impl Reactor {
         state.each_source(|source| {
             idling = Some(source.idling().min(idling.unwrap_or(Idling::Spin)));
         });
-        let is_modest =
-            idling == Some(Idling::Yield) && since < state.crowded_until.get() + MODESTY;
-        set_priority(if is_modest { Priority::Ordinary } else { Priority::High });
+        let gives_way = idling == Some(Idling::Yield) && since < state.crowded_until.get();
+        set_priority(if gives_way { Priority::Ordinary } else { Priority::High });
         let patient_until = match idling {
-            Some(Idling::Yield) if since < state.crowded_until.get() => since,
+            _ if gives_way => since,
             Some(Idling::Yield) => (state.heard.get() + SOFT_PATIENCE).max(since + PATIENCE),
             Some(Idling::Spin) => since + PATIENCE,
             // All that can come, such as TCP, comes by way of the kernel, which wakes us.

@@ -84,11 +84,11 @@ impl Tasks {
         !table.ready.is_empty() || table.slots[ROOT as usize].queued
     }
 
-    /// Polls the tasks that are ready; says how many there were.
-    pub fn run(&self, reactor: ReactorId) -> usize {
+    /// Polls the tasks that are ready; true if there were any.
+    pub fn run(&self, reactor: ReactorId) -> bool {
         for polled in 0..POLLS_PER_TURN {
             let mut table = self.0.borrow_mut();
-            let Some(index) = table.ready.pop_front() else { return polled };
+            let Some(index) = table.ready.pop_front() else { return polled > 0 };
             let slot = &mut table.slots[index as usize];
             slot.queued = false;
             let Some(mut task) = slot.task.take() else { continue };
@@ -102,7 +102,7 @@ impl Tasks {
                 self.0.borrow_mut().slots[index as usize].task = Some(task);
             }
         }
-        POLLS_PER_TURN
+        true
     }
 
     /// Drops every task, and those that their destructors spawn.

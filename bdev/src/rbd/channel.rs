@@ -10,8 +10,8 @@ use std::time::Instant;
 
 use futures_lite::future;
 use millrace_reactor::{
-    BlockingPool, Buf, Idling, PAGE_LEN, Source, note_batch, oneshot, ring, sleep, spawn, timeout,
-    unblock, warn_limited, watch,
+    BlockingPool, Buf, Idling, Source, note_crowd, oneshot, ring, sleep, spawn, timeout, unblock,
+    warn_limited, watch,
 };
 
 use super::RbdDisk;
@@ -21,6 +21,9 @@ use crate::{Channel, Exchange, IoError, IoResult, Pending, Request};
 
 /// The most that is discarded or zeroed by one call.
 const STEP: u64 = 256 << 20;
+
+/// This many requests keep librbd's threads busy.
+const CROWD: usize = 4;
 
 /// Apart from the general pool, which a hung cluster must not fill.
 static COMPARERS: BlockingPool = BlockingPool::new("rbd-compare", 64);
@@ -213,7 +216,9 @@ impl Listener {
                 return code;
             }
         };
-        note_batch(buf.as_ref().map_or(0, Buf::len) / PAGE_LEN);
+        if self.in_flight.get() >= CROWD {
+            note_crowd();
+        }
         // If the poller stops and drops this future, librbd keeps both.
         let lent = ManuallyDrop::new((buf, self.clone()));
         self.in_flight.update(|count| count + 1);

@@ -288,6 +288,7 @@ impl Session {
     async fn take_responses(self: Rc<Self>) {
         let mut bytes = [0; RESPONSE_LEN];
         while let Ok(message) = self.connection.receive().await {
+            self.connection.watch_for_crowd();
             match self.take(message, &mut bytes) {
                 Ok(None) => {}
                 Ok(Some(answer)) => _ = self.connection.send(&answer).await,

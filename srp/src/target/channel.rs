@@ -124,6 +124,7 @@ impl Channel {
     async fn take_ius(self: &Rc<Self>) {
         let mut whole = vec![0; InitiatorIu::MAX_PARSED_LEN.min(self.terms.it_iu_len as usize)];
         while let Ok(message) = self.connection.receive().await {
+            self.connection.watch_for_crowd();
             if let Err(why) = self.take(message, &mut whole) {
                 self.expel(why);
             }

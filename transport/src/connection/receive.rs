@@ -2,11 +2,14 @@
 
 use std::io;
 
-use millrace_reactor::Buf;
+use millrace_reactor::{Buf, note_crowd};
 
 use super::{Closed, Connection, Shared};
 use crate::fabric::{Arrival, Outcome, ReceiveRequest, Span};
 use crate::limits::RECEIVE_UNIT;
+
+/// So many messages behind the one that is being taken make a crowd.
+const CROWD_BEHIND: usize = 12;
 
 /// A message, in the receive buffer where it arrived. Dropping it posts the buffer again, ahead of
 /// this turn's sends: drop it before granting the credit for it.
@@ -73,6 +76,15 @@ impl Connection {
     pub fn try_receive(&self) -> Result<Option<Message>, Closed> {
         self.0.check_open()?;
         Ok(self.next_arrived())
+    }
+
+    /// Lets the poller know if a great many messages have come together; see [`note_crowd`]. That
+    /// pays for a protocol that does little work for each.
+    #[inline]
+    pub fn watch_for_crowd(&self) {
+        if self.0.arrived.borrow().len() == CROWD_BEHIND {
+            note_crowd();
+        }
     }
 
     /// The next message that has come, even if the connection has closed since.

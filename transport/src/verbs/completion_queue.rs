@@ -200,17 +200,13 @@ fn fault(status: ibv_wc_status::Type) -> Fault {
 
 impl Source for CompletionQueue {
     fn poll(&self) -> bool {
-        let mut count = 0;
         self.raw.poll(|completion| {
-            count += 1;
             let outcome = match completion.status {
                 ibv_wc_status::IBV_WC_SUCCESS => Ok(arrival(completion, self.device.driver)),
                 status => Err(fault(status)),
             };
             self.switchboard.complete(completion.wr_id, outcome);
-        });
-        millrace_reactor::note_batch(count);
-        count > 0
+        })
     }
 
     fn arm(&self) {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::{io, mem};
 
 use futures_lite::future::BoxedLocal;
-use millrace_reactor::{HOUSEKEEPING, PAGE_LEN, note_batch};
+use millrace_reactor::{HOUSEKEEPING, PAGE_LEN, note_crowd};
 use rdma_sys::*;
 
 use super::cm::{Event, Id};
@@ -22,6 +22,8 @@ use crate::{Access, Limits};
 
 /// Devices do not say how much they take inline, and refuse a queue pair that asks for more.
 const INLINE_LENS: [u32; 6] = [256, 128, 96, 64, 48, 0];
+/// Sending this much at once keeps a soft device's threads busy for long.
+const CROWD_LEN: usize = 512 << 10;
 
 /// Keeps alive all that the queue pair refers to. Dropping it can block.
 struct RawPair {
@@ -208,17 +210,21 @@ impl QueuePair for Pair {
         let mut chain = self.sends.borrow_mut();
         chain.clear();
         chain.extend(requests.iter().map(|request| translate(request, max_inline)));
-        let (mut first, mut bytes) = (ptr::null_mut(), 0);
+        let (mut first, mut sent_len) = (ptr::null_mut(), 0);
         for (wr, elements) in chain.iter_mut().rev() {
             let len = elements.iter().map(|element| element.length as usize).sum::<usize>();
             if self.signals_pages && len >= PAGE_LEN {
                 wr.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
             }
-            bytes += len;
+            if wr.opcode != ibv_wr_opcode::IBV_WR_RDMA_READ {
+                sent_len += len;
+            }
             (wr.sg_list, wr.next) = (elements.as_mut_ptr(), first);
             first = wr;
         }
-        note_batch(bytes / PAGE_LEN);
+        if sent_len >= CROWD_LEN {
+            note_crowd();
+        }
         // SAFETY: the chain is whole and outlives the call; what it names is the caller's promise.
         let posted = checked(unsafe { ibv_post_send(handle, first, &mut ptr::null_mut()) });
         for request in requests {
