@@ -152,6 +152,11 @@ pub trait Bdev: Send + Sync {
         false
     }
 
+    /// Whether a [`Stability::Stable`] write costs no more than another, as of now.
+    fn writes_through(&self) -> bool {
+        !self.geometry().write_cache
+    }
+
     /// The extent that starts at `offset`, which is a block within the disk. May block.
     fn extent(&self, _offset: u64) -> Extent {
         Extent { end: self.geometry().bytes(), allocated: true }

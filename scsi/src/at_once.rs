@@ -60,6 +60,7 @@ impl Session {
         attachment.admits(&view, cdb, cdb.len()).filter(|it| is_expected(it.handler))?;
         let (span, force) = read_write::decode(cdb, &view).ok()?;
         let is_one_piece = (1..=CHUNK_LEN).contains(&len) && read_write::transfer_len(span) == len;
-        (is_one_piece && !force && !view.held).then_some((attachment, span.start))
+        let needs_flush = force && view.modes.write_cache;
+        (is_one_piece && !needs_flush && !view.held).then_some((attachment, span.start))
     }
 }

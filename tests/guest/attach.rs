@@ -140,6 +140,27 @@ fn with_nbd(daemon: &mut Daemon) {
     assert!(sh_fails("millrace detach /dev/nbd0").contains("not a device that millrace attached"));
 }
 
+/// The device has no cache to flush, so its writes must stay stable when the target gets one.
+fn with_a_cache_turned_on_later() {
+    let store = sh("truncate -s 320M /run/store; modprobe loop; losetup -f --show /run/store");
+    let mut daemon = Daemon::start(config("disk.img").replace("$DIR/disk.img", &store));
+    let admin = Login::new(5556, "0002c90300a1b2c3").connect().disk(0);
+    let set_cache = |bit| sh(format!("sg_wr_mode -p 8 -c 8,12,{bit} -m 0,0,4 {admin}"));
+    set_cache(0);
+    let (process, device) = attach(URL);
+    assert_eq!(read(format!("/sys/block/{}/queue/write_cache", &device[5..])), "write through");
+    set_cache(4);
+    let flushes = || {
+        let counts = read(format!("/sys/block/{}/stat", &store[5..]));
+        counts.split_whitespace().nth(15).unwrap().parse::<u32>().unwrap()
+    };
+    let before = flushes();
+    sh(format!("dd if=/dev/urandom of={device} bs=4k count=8 oflag=direct"));
+    assert!(flushes() >= before + 8);
+    detach(process, &device);
+    daemon.stop();
+}
+
 fn against_lio() {
     const ID: &str = "000000000000000100000000000000aa";
     sh("truncate -s 320M /run/lio.img");
@@ -162,5 +183,6 @@ fn attached_devices_carry_a_file_system() {
         the_engine_passes_verified_fio(URL);
         daemon.stop();
         against_lio();
+        with_a_cache_turned_on_later();
     });
 }

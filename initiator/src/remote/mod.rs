@@ -121,6 +121,11 @@ impl Bdev for RemoteDisk {
         self.board.limits().geometry
     }
 
+    fn writes_through(&self) -> bool {
+        let limits = self.board.limits();
+        limits.has_fua && !limits.geometry.write_cache
+    }
+
     fn open(self: Arc<Self>) -> Rc<dyn Channel> {
         DiskChannel::of_this_poller(&self)
     }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use control::{Control, Info, Parameters, Verb};
 use futures_lite::future;
-use millrace_bdev::{Bdev, Geometry};
+use millrace_bdev::{Bdev, Stability};
 use millrace_reactor::Pollers;
 use siphasher::sip::SipHasher24;
 
@@ -71,14 +71,15 @@ fn is_served(info: &Info) -> bool {
     info.state == control::STATE_LIVE && thread_name(info.server_pid).is_some()
 }
 
-fn parameters(geometry: &Geometry) -> Parameters {
+fn parameters(bdev: &dyn Bdev) -> Parameters {
+    let geometry = bdev.geometry();
     let shift = |len: u32| len.ilog2().to_le_bytes()[0];
     let physical = geometry.physical_block_len.max(geometry.block_len);
     Parameters {
-        // A cache is always claimed: a target can turn its own on while the device exists.
-        attributes: match geometry.read_only {
-            true => control::READ_ONLY,
-            false => control::VOLATILE_CACHE_AND_FUA,
+        attributes: match (geometry.read_only, bdev.writes_through()) {
+            (true, _) => control::READ_ONLY,
+            (false, true) => 0,
+            (false, false) => control::VOLATILE_CACHE_AND_FUA,
         },
         logical_shift: shift(geometry.block_len),
         physical_shift: shift(physical),
@@ -102,7 +103,7 @@ pub fn start(
     on_recovery: impl FnOnce(),
 ) -> Result<Started, HostError> {
     let mut control = open_control()?;
-    let (label, mut shape) = (Label::new(settings.recovery.as_ref()), parameters(&bdev.geometry()));
+    let (label, mut shape) = (Label::new(settings.recovery.as_ref()), parameters(&**bdev));
     let orphan = match settings.recovery {
         Some(_) => adopt(&mut control, label, &mut shape)?,
         None => None,
@@ -114,6 +115,11 @@ pub fn start(
     let (number, recovered) = (info.number, orphan.is_some());
     recovered.then(on_recovery);
     let action = format!("start {}", Driver::Ublk.path(number).display());
+    // A device with no cache gets no flushes, and a target can turn its own on at any time.
+    let stability = match shape.attributes & control::VOLATILE_CACHE_AND_FUA {
+        0 => Stability::Stable,
+        _ => Stability::Cached,
+    };
     let mut launch = || {
         if info.flags & control::USER_COPY == 0 {
             return Err(HostError::OldUblk);
@@ -125,7 +131,7 @@ pub fn start(
         let device = Arc::new(device.map_err(cannot(format!("open /dev/ublkc{number}")))?);
         for (index, poller) in (0..info.queues).zip(pollers.all().iter().cycle()) {
             let (device, bdev, serving) = (device.clone(), bdev.clone(), serving.clone());
-            let start = move || queue::start(device, index, info.depth, bdev, serving);
+            let start = move || queue::start(device, index, info.depth, bdev, stability, serving);
             future::block_on(poller.call(start))?.map_err(cannot(&action))?;
         }
         // Starting reads the partition table, which takes as long as the disk does.
@@ -142,6 +148,8 @@ pub fn start(
         return Err(error);
     }
     let _ = fs::write(Driver::Ublk.sysfs(number, "queue/io_timeout"), REQUEST_TIMEOUT_MS);
+    // Linux gives a device with one queue a scheduler, but the order of requests is the target's job.
+    let _ = fs::write(Driver::Ublk.sysfs(number, "queue/scheduler"), "none");
     let resize = move |bytes: u64| match info.flags & control::UPDATE_SIZE {
         0 => Err(io::Error::other("ublk resizes only from Linux 6.16; detach and attach it")),
         _ => control.tell(Verb::Resize, number, bytes >> 9, None),

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use io_uring::opcode::UringCmd16;
 use io_uring::types::Fd;
-use millrace_bdev::{Bdev, Request};
+use millrace_bdev::{Bdev, Request, Stability};
 use millrace_reactor::{Buf, ring, spawn, warn_limited};
 use rustix::io::Errno;
 use rustix::ioctl::opcode::read_write;
@@ -43,6 +43,8 @@ struct Queue {
     depth: u16,
     descriptors: *mut Descriptor,
     disk: Disk,
+    /// Of a write that does not ask for FUA.
+    stability: Stability,
     _serving: Serving,
 }
 
@@ -52,6 +54,7 @@ pub async fn start(
     index: u16,
     depth: u16,
     bdev: Arc<dyn Bdev>,
+    stability: Stability,
     _serving: Serving,
 ) -> io::Result<()> {
     let disk = Disk::open(bdev).await?;
@@ -60,7 +63,15 @@ pub async fn start(
     let table = unsafe {
         mm::mmap(ptr::null_mut(), len, ProtFlags::READ, MapFlags::SHARED, &device, offset)
     }?;
-    let queue = Rc::new(Queue { device, index, depth, descriptors: table.cast(), disk, _serving });
+    let queue = Rc::new(Queue {
+        device,
+        index,
+        depth,
+        descriptors: table.cast(),
+        disk,
+        stability,
+        _serving,
+    });
     (0..depth).for_each(|tag| spawn(queue.clone().serve(tag)));
     Ok(())
 }
@@ -93,8 +104,8 @@ impl Queue {
         // request is committed.
         let request = unsafe { self.descriptors.add(tag.into()).read_volatile() };
         let (offset, len) = (request.first_sector << 9, u64::from(request.sectors) << 9);
-        let (data_len, force) =
-            ((request.sectors as usize) << 9, request.operation_and_flags & FUA != 0);
+        let data_len = (request.sectors as usize) << 9;
+        let force = request.operation_and_flags & FUA != 0 || self.stability == Stability::Stable;
         match request.operation_and_flags & 0xff {
             0 => self.copy(tag, &self.disk.read(offset, data_len).await?, Direction::ToKernel),
             1 => {
