@@ -18,6 +18,8 @@ const FINISHED: &str = "finished";
 pub(crate) const POWER_CUT: &str = "power-cut";
 /// A line written here ends the guest.
 const FAILURE_PIPE: &str = "/run/failure";
+/// For a guest that the emulator has killed.
+const SPARE_BOOTS: usize = 2;
 
 /// Runs the rest of the calling `#[test]` in a fresh guest with the default settings.
 pub fn in_guest(body: impl FnOnce()) {
@@ -104,16 +106,27 @@ impl Lab {
             .env("LAB_OUT", &out)
             .envs(counter_khz().map(|khz| ("LAB_TSC_KHZ", khz.to_string())))
             .envs(self.settings);
+        let mut spare_boots = 0..SPARE_BOOTS;
         let status = loop {
             let _ = fs::remove_dir_all(&out);
             let status = boot.status().expect("start the lab");
-            if !out.join(POWER_CUT).exists() {
+            if has_hit_stale_code(&out) && spare_boots.next().is_some() {
+                eprintln!("lab: QEMU ran code that the kernel had replaced; booting again");
+            } else if !out.join(POWER_CUT).exists() {
                 break status;
             }
         };
         assert!(status.success(), "failed in the guest ({status}); logs: {}", out.display());
         assert!(out.join(FINISHED).exists(), "the guest never ran {name}");
     }
+}
+
+/// Linux patches its own code by way of a breakpoint, which QEMU 7.2 sometimes runs on the other
+/// CPU after it is gone. Nothing else here makes a kernel die of one.
+fn has_hit_stale_code(out: &Path) -> bool {
+    let console = fs::read(out.join("console.log")).unwrap_or_default();
+    let console = String::from_utf8_lossy(&console);
+    console.lines().find(|line| line.contains("Oops: ")).is_some_and(|line| line.contains("int3"))
 }
 
 /// The rate of the time-stamp counter, which an emulated guest shares, and on a busy host misjudges.
