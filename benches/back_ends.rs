@@ -23,7 +23,8 @@ const WORKLOADS: [(&str, &str, u64, usize); 4] = [
 fn main() {
     let is_unwanted = |other: &str| std::env::args().any(|argument| argument == other);
     if !is_unwanted("rbd") {
-        vhost();
+        vhost("a drive", &StorageDaemon::start_on_drive(env!("CARGO_TARGET_TMPDIR"), SIZE));
+        vhost("tmpfs", &StorageDaemon::start("raw", SIZE, ""));
     }
     if !is_unwanted("vhost") {
         rbd();
@@ -41,9 +42,8 @@ fn through_a_daemon(bdev: &str) -> Vec<f64> {
     figures.into()
 }
 
-fn vhost() {
-    let drive = StorageDaemon::start("raw", SIZE, "");
-    sh(format!("head -c {SIZE} /dev/urandom 1<>{}", drive.image().display()));
+fn vhost(medium: &str, drive: &StorageDaemon) {
+    sh(format!("head -c {SIZE} /dev/urandom 1<>{0}; sync {0}", drive.image().display()));
     let direct = || {
         let settings = VhostSettings {
             socket: drive.socket(),
@@ -55,7 +55,7 @@ fn vhost() {
         let pollers = Pollers::start(&PollerSettings::on([0])).expect("a poller");
         let figures = WORKLOADS.map(|(_, rw, block_len, depth)| {
             let (runtime, ramp_time) =
-                (Duration::from_secs(seconds() as u64), Duration::from_millis(300));
+                (Duration::from_secs(seconds() as u64), Duration::from_millis(200));
             let pattern = rw.parse().expect("a pattern");
             let workload =
                 Workload { pattern, block_len, depth, runtime, ramp_time, ..Workload::default() };
@@ -67,10 +67,13 @@ fn vhost() {
         pollers.stop();
         figures.into()
     };
-    Comparison::new("IOPS, qemu-storage-daemon on tmpfs", WORKLOADS.map(|(name, ..)| name))
-        .contender("Driven directly", direct)
-        .contender("Millrace over shm", || through_a_daemon(&drive.bdev()))
-        .run();
+    Comparison::new(
+        &format!("IOPS, qemu-storage-daemon on {medium}"),
+        WORKLOADS.map(|(name, ..)| name),
+    )
+    .contender("Driven directly", direct)
+    .contender("Millrace over shm", || through_a_daemon(&drive.bdev()))
+    .run();
 }
 
 fn rbd() {
@@ -85,7 +88,7 @@ fn rbd() {
     };
     fio().job("rw=write bs=4m iodepth=4").run();
     let direct = || {
-        let timed = fio().options(format!("time_based runtime={} ramp_time=300ms", seconds()));
+        let timed = fio().options(format!("time_based runtime={} ramp_time=200ms", seconds()));
         let job =
             |fio: Fio, (_, rw, bs, depth)| fio.job(format!("rw={rw} bs={bs} iodepth={depth}"));
         WORKLOADS.into_iter().fold(timed, job).run().iter().map(|job| job.iops).collect()

@@ -7,7 +7,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use millrace_lab::bench::{Comparison, as_options, fio_iops, fio_round, iops, seconds, wanted};
-use millrace_lab::nfs::Mount;
+use millrace_lab::nfs::{Knfsd, Mount};
 use millrace_lab::{ADDRESS, Daemon, Fio, Lab, Lio, LioStore, Login, Process, sh, wait_until};
 
 const GUID: &str = "0002c90300a1b2c3";
@@ -154,25 +154,30 @@ fn shapes(theirs: &str, ours: &str) {
     sh(format!("millrace detach {attached}"));
 }
 
-/// SRP's latency while the same poller serves a client that creates and removes files.
+/// SRP's latency while a client creates and removes files: served by the same poller and, to show
+/// what the client and the fabric cost by themselves, by knfsd.
 fn beside_nfs(mut daemon: Daemon, ours: &str) {
-    sh("mkdir /run/export; mount -t tmpfs tmpfs /run/export");
+    sh("for it in /run/export /run/theirs; do mkdir $it; mount -t tmpfs tmpfs $it; done");
+    Mount::start_helpers();
+    Knfsd::start(&["/run/theirs"]);
     daemon.write_config(config(
         "[nfs]
         listen = ['rdma://192.0.2.1']
+        rpcbind = false
         [[nfs.export]]
         path = '/run/export'
         allow = ['192.0.2.1']
         root_squash = false",
     ));
     daemon.signal_and_wait_for_line(millrace_lab::Signal::HUP, "to mount");
-    let mount = Mount::new("/run/export", "proto=rdma,port=20049");
+    let (same_poller, knfsd) =
+        (Mount::new("/run/export", "proto=rdma,port=20049"), Mount::new("/", Knfsd::OPTIONS));
     let workloads = &[READ_1, READ_32];
     let p99 = || -> Vec<f64> {
         let jobs = fio_round(Fio::new(ours), workloads.iter().map(|(_, job)| job));
         jobs.iter().map(|job| job.latency_us(99.0)).collect()
     };
-    let with_churn = || {
+    let with_churn = |mount: &Mount| {
         std::thread::scope(|scope| {
             let measuring = scope.spawn(p99);
             while !measuring.is_finished() {
@@ -184,7 +189,8 @@ fn beside_nfs(mut daemon: Daemon, ours: &str) {
     };
     Comparison::new("p99, µs", names(workloads))
         .contender("SRP alone", p99)
-        .contender("Beside NFS", with_churn)
+        .contender("Beside our NFS", || with_churn(&same_poller))
+        .contender("Beside knfsd", || with_churn(&knfsd))
         .run();
 }
 

@@ -13,15 +13,11 @@ use libnfs::{BLOCK_LEN, Call, Client, File};
 use millrace_lab::bench::{Comparison, seconds};
 use millrace_lab::{Daemon, Process, sh, wait_for, write};
 
-const ROWS: [&str; 8] = [
+const TRANSFERS: [&str; 4] = [
     "4 KiB read, depth 32",
     "4 KiB write, depth 32",
     "4 KiB read, depth 1",
     "4 KiB write, depth 1",
-    "create, depth 32",
-    "stat, depth 32",
-    "unlink, depth 32",
-    "list, entries",
 ];
 const ISOLATED: &str = "MILLRACE_ISOLATED";
 const FILE_LEN: u64 = 64 << 20;
@@ -90,10 +86,47 @@ fn compare() {
     let exports = ["theirs", "ours"].map(|name| folder.path().join(name));
     exports.iter().for_each(|export| populate(export));
     let (theirs, ours) = (ganesha(folder.path(), &exports[0]), millrace(&exports[1]));
-    Comparison::new("Per second of the server's CPU", ROWS)
-        .contender("NFS-Ganesha", || measure(&theirs.0, &theirs.1))
-        .contender("Millrace", || measure(&ours.0, &ours.1))
-        .run();
+    let compare = |rows: &[&str], measure: fn(&Round) -> Vec<f64>| {
+        Comparison::new("Per second of the server's CPU", rows)
+            .contender("NFS-Ganesha", rounds(&theirs.0, &theirs.1, measure))
+            .contender("Millrace", rounds(&ours.0, &ours.1, measure))
+            .run();
+    };
+    compare(&TRANSFERS, transfers);
+    // No file is removed until all are made: ext4 without a journal searches past every inode that
+    // was freed in the last seconds, which would make one round pay for the one before.
+    compare(&["create, depth 32"], |it| vec![it.rate(|| it.client.create(32, it.paths()))]);
+    compare(&["stat, depth 32", "unlink, depth 32", "list, entries"], names);
+}
+
+struct Round<'a> {
+    server: &'a Process,
+    client: &'a Client,
+    number: usize,
+}
+
+fn rounds<'a>(
+    server: &'a Process,
+    client: &'a Client,
+    measure: fn(&Round) -> Vec<f64>,
+) -> impl FnMut() -> Vec<f64> + 'a {
+    let mut round = Round { server, client, number: 0 };
+    move || {
+        round.number += 1;
+        measure(&round)
+    }
+}
+
+impl Round<'_> {
+    /// `work` says how many calls it has made.
+    fn rate(&self, work: impl FnOnce() -> usize) -> f64 {
+        let before = cpu_time(self.server);
+        work() as f64 / (cpu_time(self.server) - before).as_secs_f64()
+    }
+
+    fn paths(&self) -> impl Iterator<Item = String> {
+        (0..FILES_PER_SECOND_OF_RUN * seconds()).map(|file| format!("/{}-{file}", self.number))
+    }
 }
 
 /// The CPU time of all of a process's threads, also those that have ended.
@@ -107,31 +140,27 @@ fn cpu_time(server: &Process) -> Duration {
     Duration::new(time.tv_sec.cast_unsigned(), time.tv_nsec.try_into().expect("under a second"))
 }
 
-fn measure(server: &Process, client: &Client) -> Vec<f64> {
-    let rate = |work: &dyn Fn() -> usize| {
-        let before = cpu_time(server);
-        work() as f64 / (cpu_time(server) - before).as_secs_f64()
-    };
-    let file = client.open("/data");
+fn transfers(round: &Round) -> Vec<f64> {
+    let file = round.client.open("/data");
     let transfer = |depth, call: fn(File, u64) -> Call| {
         let end = Instant::now() + Duration::from_secs(seconds() as u64);
         let block = || fastrand::u64(..FILE_LEN / BLOCK_LEN) * BLOCK_LEN;
         let next = || (Instant::now() < end).then(|| call(file, block()));
-        rate(&|| client.call(depth, iter::from_fn(next)))
-    };
-    let paths = || (0..FILES_PER_SECOND_OF_RUN * seconds()).map(|number| format!("/{number}"));
-    let list = || {
-        assert_eq!(client.list("/listed"), LISTED_FILES + 2);
-        LISTED_FILES
+        round.rate(|| round.client.call(depth, iter::from_fn(next)))
     };
     vec![
         transfer(32, Call::Read),
         transfer(32, Call::Write),
         transfer(1, Call::Read),
         transfer(1, Call::Write),
-        rate(&|| client.create(32, paths())),
-        rate(&|| client.call(32, paths().map(Call::Stat))),
-        rate(&|| client.call(32, paths().map(Call::Unlink))),
-        rate(&list),
     ]
+}
+
+fn names(round: &Round) -> Vec<f64> {
+    let each = |call: fn(String) -> Call| round.client.call(32, round.paths().map(call));
+    let list = || {
+        assert_eq!(round.client.list("/listed"), LISTED_FILES + 2);
+        LISTED_FILES
+    };
+    vec![round.rate(|| each(Call::Stat)), round.rate(|| each(Call::Unlink)), round.rate(list)]
 }

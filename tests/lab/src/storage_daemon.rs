@@ -7,19 +7,41 @@ use tempfile::TempDir;
 
 use crate::{Process, sh, wait_until};
 
-/// One image on tmpfs, behind a socket with two queues.
+/// One image, behind a socket with two queues.
 pub struct StorageDaemon {
     pub process: Process,
     folder: TempDir,
     format: &'static str,
+    file_options: &'static str,
 }
 
 impl StorageDaemon {
-    /// `format` is `raw` or `qcow2`. `options` are added to the export's, each after a comma.
+    /// On tmpfs. `format` is `raw` or `qcow2`. `options` are added to the export's, each after a
+    /// comma.
     pub fn start(format: &'static str, size: u64, options: &str) -> Self {
-        let folder = TempDir::with_prefix_in("vhost-", "/dev/shm").expect("create a folder");
+        Self::start_in("/dev/shm", "", format, size, options)
+    }
+
+    /// On the drive that holds `parent`, with no page cache in between, as SPDK serves one.
+    pub fn start_on_drive(parent: &str, size: u64) -> Self {
+        Self::start_in(parent, ",cache.direct=on,aio=native", "raw", size, "")
+    }
+
+    fn start_in(
+        parent: &str,
+        file_options: &'static str,
+        format: &'static str,
+        size: u64,
+        options: &str,
+    ) -> Self {
+        let folder = TempDir::with_prefix_in("vhost-", parent).expect("create a folder");
         sh(format!("qemu-img create -f {format} {}/image {size}", folder.path().display()));
-        Self { process: launch(&folder, format, options), folder, format }
+        Self {
+            process: launch(&folder, file_options, format, options),
+            folder,
+            format,
+            file_options,
+        }
     }
 
     /// Kills it if it runs, and starts it again.
@@ -27,7 +49,7 @@ impl StorageDaemon {
         if self.process.is_running() {
             self.process.kill();
         }
-        self.process = launch(&self.folder, self.format, options);
+        self.process = launch(&self.folder, self.file_options, self.format, options);
     }
 
     pub fn socket(&self) -> PathBuf {
@@ -44,10 +66,10 @@ impl StorageDaemon {
     }
 }
 
-fn launch(folder: &TempDir, format: &str, options: &str) -> Process {
+fn launch(folder: &TempDir, file_options: &str, format: &str, options: &str) -> Process {
     let dir = folder.path().display();
     let mut process = Process::spawn(format!(
-        "qemu-storage-daemon --blockdev driver=file,node-name=file,filename={dir}/image,discard=unmap \
+        "qemu-storage-daemon --blockdev driver=file,node-name=file,filename={dir}/image,discard=unmap{file_options} \
          --blockdev driver={format},node-name=disk,file=file,discard=unmap \
          --export type=vhost-user-blk,id=export,node-name=disk,addr.type=unix,addr.path={dir}/socket,writable=on,num-queues=2{options}"
     ));
