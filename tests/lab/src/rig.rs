@@ -61,7 +61,7 @@ pub struct Rules {
 
 impl Admission for Rules {
     fn admit(&self, applicant: &Applicant) -> Result<LunMap, String> {
-        let refused = applicant.initiator_id.0[0] == STRANGER
+        let refused = applicant.initiator_id.0 == [STRANGER; 16]
             || self.revoked.load(SeqCst)
             || self.cut_port.load(SeqCst) == applicant.port;
         if refused { Err("not allowed".into()) } else { Ok(self.luns.clone()) }
