@@ -25,6 +25,9 @@ const MAX_POOLS: usize = 4096;
 const MAX_MAPPED_LEN: usize = 16 << 30;
 /// Messages taken from one peer in one turn.
 const BATCH: usize = 16;
+/// Once a turn has copied this much for one peer, the rest waits. The disk then gets new work
+/// between long copies, as it would from a NIC, and other peers get their turn.
+const TURN_LEN: usize = 128 << 10;
 
 struct Pool {
     key: u32,
@@ -41,6 +44,8 @@ pub(super) struct Pair {
     inbound: RefCell<Ring>,
     outbound: RefCell<Ring>,
     receives: RefCell<VecDeque<ReceiveRequest>>,
+    /// Requests that have been posted, and wait for a later turn.
+    backlog: RefCell<Vec<SendRequest>>,
     /// The signalled requests that are done and not yet reported.
     sent: RefCell<Vec<u64>>,
     /// Sorted by key.
@@ -67,6 +72,7 @@ impl Pair {
             inbound: RefCell::new(Ring::new(rings.clone(), inbound)),
             outbound: RefCell::new(Ring::new(rings.clone(), outbound)),
             receives: RefCell::new(VecDeque::with_capacity(receives)),
+            backlog: RefCell::new(Vec::with_capacity(MAX_MESSAGES)),
             sent: RefCell::new(Vec::with_capacity(MAX_MESSAGES)),
             pools: RefCell::default(),
             _counted: Counted::new(&census::QUEUE_PAIRS),
@@ -146,24 +152,66 @@ unsafe fn carry_out(
     Ok(())
 }
 
-impl QueuePair for Pair {
-    unsafe fn post_sends(&self, requests: &[SendRequest]) -> io::Result<()> {
+impl Pair {
+    /// Carries out a turn's worth of `requests`, and says how many that was.
+    ///
+    /// # Safety
+    /// The memory that they name must be valid.
+    #[inline]
+    unsafe fn carry_out_some(&self, requests: &[SendRequest]) -> Result<usize, &'static str> {
         let (mut ring, pools) = (self.outbound.borrow_mut(), self.pools.borrow());
         let mut ahead = requests.iter().filter_map(SendRequest::payload);
         prefetch(ahead.next().unwrap_or(Span::EMPTY));
+        let (mut done, mut copied) = (0, 0);
         for request in requests {
+            if let Work::Write { local, .. } | Work::Read { local, .. } = request.work {
+                if copied >= TURN_LEN {
+                    break;
+                }
+                copied += local.len as usize;
+            }
             let next = request.payload().and_then(|_| ahead.next()).unwrap_or(Span::EMPTY);
             // SAFETY: the caller's contract.
-            unsafe { carry_out(request.work, next, &mut ring, &pools) }
-                .map_err(io::Error::other)?;
+            unsafe { carry_out(request.work, next, &mut ring, &pools) }?;
             if request.signalled {
                 self.sent.borrow_mut().push(request.id);
             }
+            done += 1;
         }
         if ring.must_wake_reader() {
             // A full socket wakes the peer as well, and a closed one is noticed by `attend`.
             drop(control::send(&self.socket, &Packet::Wake));
         }
+        Ok(done)
+    }
+
+    /// True if there was any.
+    #[inline]
+    fn work_off_backlog(&self) -> bool {
+        let mut backlog = self.backlog.borrow_mut();
+        let Some(&SendRequest { id, .. }) = backlog.first() else { return false };
+        // SAFETY: a posted request's memory is valid until it completes, or until the queue pair
+        // is destroyed, which empties the backlog.
+        match unsafe { self.carry_out_some(&backlog) } {
+            Ok(done) => drop(backlog.drain(..done)),
+            Err(why) => {
+                self.live.set(false);
+                self.switchboard.complete(id, Err(Fault::Failed(why)));
+            }
+        }
+        true
+    }
+}
+
+impl QueuePair for Pair {
+    unsafe fn post_sends(&self, requests: &[SendRequest]) -> io::Result<()> {
+        let mut backlog = self.backlog.borrow_mut();
+        let done = match backlog.is_empty() {
+            // SAFETY: the caller's contract.
+            true => unsafe { self.carry_out_some(requests) }.map_err(io::Error::other)?,
+            false => 0,
+        };
+        backlog.extend_from_slice(&requests[done..]);
         Ok(())
     }
 
@@ -203,6 +251,7 @@ impl QueuePair for Pair {
     }
 
     fn destroy(self: Rc<Self>) -> BoxedLocal<io::Result<()>> {
+        self.backlog.take();
         self.pools.take();
         Box::pin(async { Ok(()) })
     }
@@ -210,11 +259,12 @@ impl QueuePair for Pair {
 
 impl Source for Pair {
     fn poll(&self) -> bool {
+        let mut found = self.live.get() && self.work_off_backlog();
         if !self.live.get() {
-            return false;
+            return found;
         }
         let mut sent = self.sent.borrow_mut();
-        let mut found = !sent.is_empty();
+        found |= !sent.is_empty();
         sent.drain(..).for_each(|id| self.switchboard.complete(id, Ok(Arrival::default())));
         let (mut ring, mut receives) = (self.inbound.borrow_mut(), self.receives.borrow_mut());
         for _ in 0..BATCH {
