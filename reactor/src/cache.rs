@@ -14,6 +14,8 @@ use crate::{core, numa, sleep, spawn, warn_limited};
 const CLASSES: usize = 10;
 pub const MAX_BUFFER_LEN: usize = PAGE_LEN << (CLASSES - 1);
 const FIRST_SLAB_LEN: usize = 256 << 10;
+/// A later slab holds at least this many buffers, if they fit in a huge page.
+const GROWTH_BUFFERS: usize = 16;
 /// A class is refilled when its free buffers hold less than this.
 const LOW_WATER_BYTES: usize = 64 << 10;
 const TRIM_PERIOD: Duration = Duration::from_secs(5);
@@ -67,7 +69,8 @@ pub async fn buffer(len: usize) -> io::Result<Buf> {
 
 #[derive(Default)]
 struct Class {
-    /// Used front first, so that the later ones fall idle and can be trimmed.
+    /// Used front first, so that the later ones fall idle and can be trimmed. The one that was
+    /// made first is at the back, since it is too small for a huge page.
     slabs: RefCell<Vec<Rc<Slab>>>,
     stock: Rc<Stock>,
     refilling: Cell<bool>,
@@ -95,9 +98,10 @@ fn low_water(class: usize) -> usize {
     LOW_WATER_BYTES / stride(class)
 }
 
-/// Slabs double up to a huge page.
+/// Slabs double up to a huge page. Large buffers gain most from one, and get it at their second.
 fn slab_len(class: usize, earlier_slabs: usize) -> usize {
-    (FIRST_SLAB_LEN << earlier_slabs.min(CLASSES)).clamp(stride(class), MAX_BUFFER_LEN)
+    let least = stride(class) * if earlier_slabs == 0 { 1 } else { GROWTH_BUFFERS };
+    (FIRST_SLAB_LEN << earlier_slabs.min(CLASSES)).max(least).min(MAX_BUFFER_LEN)
 }
 
 #[inline]
@@ -234,7 +238,9 @@ impl BufferCache {
         let (backing, key) = self.make(len, self.provision.clone()).await?;
         let slab = Slab::new(backing, stride(index), Some(class.stock.clone()), pinned);
         key.into_iter().for_each(|(domain, key)| slab.set_key(domain, Some(key)));
-        class.slabs.borrow_mut().push(slab);
+        let mut slabs = class.slabs.borrow_mut();
+        let before_first = slabs.len().saturating_sub(1);
+        slabs.insert(before_first, slab);
         Ok(true)
     }
 
@@ -268,7 +274,7 @@ impl BufferCache {
                 None => usize::MAX,
             };
             let mut slabs = class.slabs.borrow_mut();
-            for at in (1..slabs.len()).rev() {
+            for at in (0..slabs.len().saturating_sub(1)).rev() {
                 if slabs[at].is_unused() && slabs[at].capacity() <= spare {
                     spare -= slabs.remove(at).capacity();
                 }

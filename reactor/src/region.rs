@@ -1,5 +1,6 @@
 //! Mapped memory, and the keys that fabrics attach to it.
 
+use std::ffi::c_void;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -58,7 +59,7 @@ unsafe impl Send for Region {}
 unsafe impl Sync for Region {}
 
 impl Region {
-    /// Memory for a pool: on huge pages if `len` suits and there are some.
+    /// Memory for a pool: on huge pages if `len` suits, and on reserved ones if there are some.
     pub fn pool(len: usize) -> io::Result<Self> {
         let mut region = Self::shareable_pool(len)?;
         region.memfd = None;
@@ -83,8 +84,18 @@ impl Region {
         fs::ftruncate(&memfd, len as u64)?;
         fs::fcntl_add_seals(&memfd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         let mut region = Self::map(memfd.as_fd(), len, MapFlags::POPULATE)?;
+        if len.is_multiple_of(HUGE_PAGE_LEN) && !flags.contains(MemfdFlags::HUGETLB) {
+            region.gather_pages();
+        }
         region.memfd = Some(memfd);
         Ok(region)
+    }
+
+    /// Asks for transparent huge pages, which a memfd does not get by default. A large transfer is
+    /// then one segment for a disk, and not hundreds. Failure leaves the pages as they were.
+    fn gather_pages(&self) {
+        // SAFETY: the range is our mapping, and the advice does not change its contents.
+        unsafe { libc::madvise(self.as_ptr().cast(), self.len, libc::MADV_COLLAPSE) };
     }
 
     /// Maps a memfd that another process made, if no access to it can fault: it must be sealed
@@ -122,8 +133,8 @@ impl Region {
         let rights = WRITABLE.bits().cast_signed();
         let flags = (flags | MapFlags::SHARED).bits().cast_signed();
         // Through libc, where the simulation can see it.
-        // SAFETY: a new mapping at an address of the kernel's choice aliases no Rust value.
-        match unsafe { libc::mmap(ptr::null_mut(), len, rights, flags, memfd.as_raw_fd(), 0) } {
+        // SAFETY: the address is only a hint, so the new mapping aliases no Rust value.
+        match unsafe { libc::mmap(place_for(len), len, rights, flags, memfd.as_raw_fd(), 0) } {
             libc::MAP_FAILED => Err(io::Error::last_os_error()),
             base => Ok(Self::own(base.cast(), len)),
         }
@@ -190,6 +201,21 @@ impl Region {
 }
 
 const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// A hint for `mmap`: huge pages need an aligned address, which the kernel does not pick for a
+/// memfd. If another thread takes the place first, the mapping goes elsewhere and has small pages.
+fn place_for(len: usize) -> *mut c_void {
+    if !len.is_multiple_of(HUGE_PAGE_LEN) {
+        return ptr::null_mut();
+    }
+    let room = len + HUGE_PAGE_LEN;
+    // SAFETY: the mapping is new, and is gone again before anything can refer to it.
+    let free = unsafe {
+        mm::mmap_anonymous(ptr::null_mut(), room, ProtFlags::empty(), MapFlags::PRIVATE)
+            .inspect(|&start| _ = mm::munmap(start, room))
+    };
+    free.map_or(ptr::null_mut(), |start| start.map_addr(|at| at.next_multiple_of(HUGE_PAGE_LEN)))
+}
 
 impl Drop for Region {
     fn drop(&mut self) {

@@ -164,3 +164,17 @@ fn one_job_at_a_time_keeps_to_one_thread_of_a_pool() {
     // Taking turns would never use one twice running.
     assert!(threads.windows(2).any(|pair| pair[0] == pair[1]), "{threads:?}");
 }
+
+#[test]
+fn a_shareable_region_of_whole_huge_pages_is_placed_for_them_and_stays_shared() {
+    const LEN: usize = 4 << 20;
+    let ours = Region::shareable(LEN).unwrap();
+    let theirs = Region::from_peer(ours.memfd().unwrap(), LEN).unwrap();
+    let [ours, theirs] = [ours, theirs].map(|region| Buf::from_region(region.into()));
+    assert!(ours.as_ptr().addr().is_multiple_of(2 << 20));
+    ours.fill(7);
+    let (kept, taken_back) = (ours.slice(..PAGE_LEN), ours.slice(PAGE_LEN..2 * PAGE_LEN));
+    taken_back.unshare().unwrap();
+    theirs.fill(9);
+    assert_eq!((kept.to_vec(), taken_back.to_vec()), (vec![9; PAGE_LEN], vec![7; PAGE_LEN]));
+}
