@@ -34,6 +34,8 @@ const SPIN_STRETCH: Duration = Duration::from_micros(20);
 /// An offer that lasts this long was taken. The core is then offered at every turn, for a while.
 const TAKEN_OFFER: Duration = Duration::from_micros(3);
 const SHARING_MEMORY: Duration = Duration::from_millis(5);
+/// A poller that has not been idle for this long is short of time.
+const LEISURE_MEMORY: Duration = Duration::from_micros(100);
 
 /// How long [`note_crowd`] holds.
 const CROWD_MEMORY: Duration = Duration::from_millis(100);
@@ -120,9 +122,16 @@ pub(crate) struct LoopState {
     had_arrivals: Cell<bool>,
     /// When work last came from anywhere but a timer.
     heard: Cell<Instant>,
+    at_leisure_until: Cell<Instant>,
 }
 
 impl LoopState {
+    /// Whether it has just been idle, on a core that no fabric's threads need.
+    #[inline]
+    pub fn has_time_to_spare(&self) -> bool {
+        crate::now() < self.at_leisure_until.get()
+    }
+
     /// Sources may be added or dropped by `visit`.
     #[inline]
     fn each_source(&self, mut visit: impl FnMut(&dyn Source)) {
@@ -168,6 +177,7 @@ impl Reactor {
                 shared_until: Cell::new(Instant::now()),
                 had_arrivals: Cell::default(),
                 heard: Cell::new(Instant::now()),
+                at_leisure_until: Cell::new(Instant::now()),
             },
         });
         // SAFETY: the core is on the heap, and `drop` uninstalls it before it goes.
@@ -267,6 +277,9 @@ impl Reactor {
             if self.step() {
                 break;
             }
+        }
+        if idling == Some(Idling::Spin) {
+            state.at_leisure_until.set(crate::now() + LEISURE_MEMORY);
         }
         state.idle.set(state.idle.get() + crate::now().saturating_duration_since(counted));
     }

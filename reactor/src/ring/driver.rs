@@ -111,6 +111,15 @@ impl Driver {
         }
     }
 
+    /// Submits now, unless fewer than `least` operations wait.
+    #[inline]
+    pub(super) fn submit_if_queued(&self, least: usize) {
+        // SAFETY: only this thread touches the queues, one at a time.
+        if unsafe { self.ring.submission_shared() }.len() >= least {
+            self.enter();
+        }
+    }
+
     /// Hands out the completions; true if there were any.
     #[inline]
     pub fn reap(&self) -> bool {

@@ -1,7 +1,8 @@
 //! File and socket operations on the poller's io_uring.
 //!
-//! Operations are submitted together at the end of the turn. A buffer stays with the poller until
-//! the kernel is done with it, even if the future is dropped. Counts may be short, as in POSIX.
+//! Operations are submitted together, at the end of the turn at the latest. A buffer stays with the
+//! poller until the kernel is done with it, even if the future is dropped. Counts may be short, as
+//! in POSIX.
 
 mod driver;
 mod personality;
@@ -19,7 +20,7 @@ use io_uring::{opcode, squeue};
 pub use personality::Personality;
 use rustix::fs::FallocateFlags;
 
-use crate::{Buf, turn};
+use crate::{Buf, core, turn};
 
 /// When a write may report success.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +35,9 @@ pub enum Durability {
 
 /// Several copies this long would hold up the poller's other requests for more than a wake-up costs.
 const LONG_COPY_LEN: usize = 128 << 10;
+
+/// Linux holds a longer batch back from the disk until all of it is prepared.
+const UNPLUGGED_BATCH: usize = 2;
 
 thread_local! {
     static LAST_LONG_COPY: Cell<Option<(u32, u64)>> = const { Cell::new(None) };
@@ -94,9 +98,20 @@ fn write_entry(
     }
 }
 
+/// A poller with time to spare is waiting for the disk, which in turn should not wait for a batch.
+#[inline]
+fn hasten(operation: Operation) -> Operation {
+    core::with(|core| {
+        if core.run_loop.has_time_to_spare() {
+            core.ring.submit_if_queued(UNPLUGGED_BATCH);
+        }
+    });
+    operation
+}
+
 pub async fn read(fd: impl AsFd, buf: &Buf, offset: u64) -> io::Result<usize> {
     // SAFETY: the entry points into `buf` alone.
-    unsafe { submit(read_entry(fd.as_fd(), buf, offset), Some(buf.clone())) }.await
+    hasten(unsafe { submit(read_entry(fd.as_fd(), buf, offset), Some(buf.clone())) }).await
 }
 
 pub async fn write(
@@ -105,8 +120,9 @@ pub async fn write(
     offset: u64,
     durability: Durability,
 ) -> io::Result<usize> {
+    let entry = write_entry(fd.as_fd(), buf, offset, durability);
     // SAFETY: the entry points into `buf` alone.
-    unsafe { submit(write_entry(fd.as_fd(), buf, offset, durability), Some(buf.clone())) }.await
+    hasten(unsafe { submit(entry, Some(buf.clone())) }).await
 }
 
 /// A read through the page cache. A long one may be copied by a thread of the kernel's.
