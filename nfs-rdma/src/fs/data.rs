@@ -109,9 +109,20 @@ impl File {
             return Ok(Written { len, stability: Stability::Stable, verifier });
         }
         if stability == Stability::Stable {
-            Box::pin(self.unblock(move |file| file.sync_since(failures))).await?;
+            Box::pin(self.sync_together(failures)).await?;
         }
         Ok(Written { len, stability, verifier })
+    }
+
+    /// [`Self::sync_since`] for many writes at once. They wait here and not on a thread each, and
+    /// most then find that another's sync has done their work.
+    async fn sync_together(&self, failures: u32) -> Result<()> {
+        let ticket = self.node.ask_for_sync();
+        let _first = self.node.awaiting_sync.lock().await;
+        match self.node.outcome_for(ticket, failures) {
+            Some(outcome) => outcome,
+            None => self.unblock(move |file| file.sync_since(failures)).await,
+        }
     }
 
     /// Syncs, and fails if any sync of this file has failed since it counted `failures`. Blocks.

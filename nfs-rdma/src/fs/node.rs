@@ -22,6 +22,10 @@ pub enum Direction {
     Write,
 }
 
+/// A place in the count of a file's changes.
+#[derive(Clone, Copy)]
+pub struct SyncTicket(u64);
+
 pub struct Node {
     pub volume: Arc<Volume>,
     pub handle: Handle,
@@ -40,6 +44,8 @@ pub struct Node {
     writes: AtomicU64,
     synced: AtomicU64,
     syncing: Mutex<()>,
+    /// Held by the one stable write that has a thread for its sync.
+    pub awaiting_sync: async_lock::Mutex<()>,
     sync_failures: AtomicU32,
     /// Whether it has been asked for since the last sweep.
     pub used: AtomicBool,
@@ -73,6 +79,7 @@ impl Node {
             writes: AtomicU64::new(0),
             synced: AtomicU64::new(0),
             syncing: Mutex::new(()),
+            awaiting_sync: async_lock::Mutex::new(()),
             sync_failures: AtomicU32::new(0),
             used: AtomicBool::new(true),
             pins: AtomicU32::new(0),
@@ -153,6 +160,17 @@ impl Node {
         self.sync_failures.load(SeqCst)
     }
 
+    pub fn ask_for_sync(&self) -> SyncTicket {
+        SyncTicket(self.writes.fetch_add(1, SeqCst) + 1)
+    }
+
+    /// `None` until a sync that began after `ticket` was taken has ended. It is a failure if any
+    /// sync has failed since the caller counted `failures`.
+    pub fn outcome_for(&self, ticket: SyncTicket, failures: u32) -> Option<Result<()>> {
+        let outcome = || if self.sync_failures() == failures { Ok(()) } else { Err(Status::Io) };
+        (self.synced.load(SeqCst) >= ticket.0).then(outcome)
+    }
+
     fn sync_now(&self) -> rustix::io::Result<()> {
         // The writer has been open for all of our writes, so it hears of all of their failures.
         let writer = self.open_channel(Direction::Write).map(AsFd::as_fd);
@@ -177,11 +195,10 @@ impl FileSystem {
             let _ = node.channel(Direction::Read);
         }
         let failures = node.sync_failures();
-        let ticket = node.writes.fetch_add(1, SeqCst) + 1;
+        let ticket = node.ask_for_sync();
         let _turn = node.syncing.lock();
-        if node.synced.load(SeqCst) >= ticket {
-            // A sync that began after we asked has spoken for us.
-            return if node.sync_failures() == failures { Ok(()) } else { Err(Status::Io) };
+        if let Some(outcome) = node.outcome_for(ticket, failures) {
+            return outcome;
         }
         let covered = node.writes.load(SeqCst);
         let outcome = node.sync_now();
