@@ -3,7 +3,7 @@
 # Any Debian 12 or 13 image.
 ARG BASE=debian:bookworm-slim
 # The same release of Debian, with Rust.
-ARG BUILDER=rust:1-slim-bookworm
+ARG BUILDER=rust:1.100-slim-bookworm
 
 FROM ${BUILDER} AS build
 RUN apt-get update && apt-get install -y --no-install-recommends \

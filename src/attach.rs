@@ -79,7 +79,7 @@ impl Attach {
             )?;
             // A reader that has gone away must not end the device.
             let _ = writeln!(stdout(), "{}", device.path().display());
-            drop(sd_notify::notify(false, &[sd_notify::NotifyState::Ready]));
+            drop(sd_notify::notify(&[sd_notify::NotifyState::Ready]));
             if device.is_recovered() {
                 tracing::info!(
                     "{} carries on where an earlier process stopped",

@@ -87,7 +87,7 @@ impl Lease {
                 let span = saturate(u128::from(more) * 1_000_000_000 / u128::from(rate.get()));
                 let start = |booked: u64| booked.max(now_ns.saturating_sub(BURST_NS));
                 let extend = |booked| Some(start(booked).saturating_add(span));
-                let (Ok(booked) | Err(booked)) = timeline.fetch_update(Relaxed, Relaxed, extend);
+                let (Ok(booked) | Err(booked)) = timeline.try_update(Relaxed, Relaxed, extend);
                 (units, from_ns) = (units + more, start(booked));
             }
             booking.set(Booking { units: units - cost, from_ns });

@@ -43,7 +43,7 @@ pub fn serve(request: &mut Request, version: u32, procedure: u32) -> Result<(), 
         let over_tcp = request.args.u32()? == IPPROTO_TCP;
         request.out().u32(address.filter(|_| over_tcp).map_or(0, |it| it.port().into()));
     } else {
-        request.out().opaque(address.map(universal).unwrap_or_default().as_bytes());
+        request.out().opaque(address.map_or_default(universal).as_bytes());
     }
     Ok(())
 }

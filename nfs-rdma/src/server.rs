@@ -170,7 +170,7 @@ impl Server {
 
     /// The version 4 clients, connected or not, whose leases are running, in order of address.
     pub fn clients(&self) -> Vec<NfsClientStatus> {
-        self.running.get().map(|running| running.service.state.clients()).unwrap_or_default()
+        self.running.get().map_or_default(|running| running.service.state.clients())
     }
 
     /// Ends a version 4 client's lease, which frees its opens and locks. False if it is not known.

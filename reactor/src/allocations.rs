@@ -16,7 +16,7 @@ pub(crate) fn on_this_thread() -> u64 {
 pub struct CountingAllocator;
 
 fn count() {
-    COUNT.set(COUNT.get() + 1);
+    COUNT.update(|count| count + 1);
 }
 
 // SAFETY: every call goes to the system allocator unchanged.

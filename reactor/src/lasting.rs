@@ -52,7 +52,7 @@ pub(crate) fn finish(turn: impl Fn() -> bool) {
     for orphan in orphans {
         spawn(async {
             orphan.await;
-            FINISHING.set(FINISHING.get() - 1);
+            FINISHING.update(|count| count - 1);
         });
     }
     let deadline = Instant::now() + LIMIT;

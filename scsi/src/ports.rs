@@ -62,7 +62,7 @@ impl Ports {
     }
 
     pub fn state_of(&self, port: u16) -> AccessState {
-        self.group_of(port).map(|group| group.state).unwrap_or_default()
+        self.group_of(port).map_or_default(|group| group.state)
     }
 
     pub fn all(&self) -> Vec<u16> {

@@ -2,7 +2,7 @@
 //! senseless gives `None`.
 
 use crate::Lun;
-use crate::wire::{array, be16, be32, be64};
+use crate::wire::{be16, be32, be64};
 
 pub const PAGE_SERIAL: u8 = 0x80;
 pub const PAGE_IDENTIFICATION: u8 = 0x83;
@@ -110,6 +110,6 @@ pub fn unit_designator(page: &[u8]) -> Option<&[u8]> {
 
 /// From REPORT LUNS.
 pub fn luns(data: &[u8]) -> Option<Vec<Lun>> {
-    let listed = data.get(8..)?.chunks_exact(8).take(be32(data, 0) as usize / 8);
-    Some(listed.map(|lun| Lun::from_wire(array(lun, 0))).collect())
+    let listed = data.get(8..)?.as_chunks::<8>().0.iter().take(be32(data, 0) as usize / 8);
+    Some(listed.map(|&lun| Lun::from_wire(lun)).collect())
 }

@@ -191,8 +191,8 @@ fn publish(status: &Status, srp: &Counters) {
         let series = Series::new("host")
             .by("host", &host.name)
             .by("protocol", host.protocol.name())
-            .by("address", host.address.map(|it| it.to_string()).unwrap_or_default())
-            .by("initiator_id", host.initiator_id.map(|it| it.to_string()).unwrap_or_default());
+            .by("address", host.address.map_or_default(|it| it.to_string()))
+            .by("initiator_id", host.initiator_id.map_or_default(|it| it.to_string()));
         series.level("connections", "Open connections.", host.connections as f64);
         series.activity(&host.activity);
     }

@@ -60,7 +60,7 @@ async fn run(file: ConfigFile, log: Log) -> Result<(), ServeError> {
     spawn_local(socket.serve(daemon.clone()));
     metrics.map(|listener| spawn_local(prometheus::serve(listener, daemon.clone())));
     announce("millrace is ready");
-    drop(sd_notify::notify(false, &[NotifyState::Ready]));
+    drop(sd_notify::notify(&[NotifyState::Ready]));
     loop {
         tokio::select! {
             _ = terminate.recv() => break,
@@ -76,6 +76,6 @@ async fn run(file: ConfigFile, log: Log) -> Result<(), ServeError> {
         }
     }
     tracing::info!("stopping");
-    drop(sd_notify::notify(false, &[NotifyState::Stopping]));
-    daemon.lock().await.stop().await.then_some(()).ok_or(ServeError::Unflushed)
+    drop(sd_notify::notify(&[NotifyState::Stopping]));
+    daemon.lock().await.stop().await.ok_or(ServeError::Unflushed)
 }

@@ -39,7 +39,7 @@ type Presence = BTreeMap<Caller, (usize, BTreeSet<String>)>;
 pub async fn take(daemon: &Daemon, earlier: Option<&Sample>) -> (Status, Sample) {
     let now = Sample { taken: Instant::now(), readings: HashMap::new(), pollers: Vec::new() };
     let (mut survey, mut presence) = (Survey { daemon, earlier, now }, Presence::new());
-    let interval = earlier.map(|earlier| survey.now.taken - earlier.taken).unwrap_or_default();
+    let interval = earlier.map_or_default(|earlier| survey.now.taken - earlier.taken);
     let targets = survey.targets(&mut presence).await;
     for report in daemon.nfs.hosts().await {
         let caller = Caller { address: Some(report.address.to_canonical()), id: None };
@@ -73,8 +73,7 @@ impl Survey<'_> {
         for poller in self.daemon.pollers.all() {
             let (stats, windows) =
                 poller.call(|| async { (stats(), window_stats()) }).await.unwrap_or_default();
-            let before =
-                self.earlier.map(|earlier| earlier.pollers[poller.index()]).unwrap_or_default();
+            let before = self.earlier.map_or_default(|earlier| earlier.pollers[poller.index()]);
             let (busy, idle) =
                 (stats.busy.saturating_sub(before.busy), stats.idle.saturating_sub(before.idle));
             self.now.pollers.push(stats);
@@ -181,7 +180,7 @@ impl Survey<'_> {
                 initiator_id: caller.id,
                 connections,
                 uses: uses.into_iter().collect(),
-                limits: named.map(|host| host.limits).unwrap_or_default(),
+                limits: named.map_or_default(|host| host.limits),
                 activity: self.activity(daemon.meters.of(caller)),
             }
         };

@@ -4,6 +4,7 @@ mod mock_vhost;
 mod rbd;
 mod vhost;
 
+use std::assert_matches;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -138,7 +139,7 @@ fn impossible_sizes_are_refused() {
     let [(_folder, path), _] = places();
     assert!(FileBdev::create(&path, 0, FileSettings::default()).is_err() && !path.exists());
     let error = create(&path).grow(MIB).unwrap_err();
-    assert!(matches!(error.problem, Problem::Size(SizeError::Shrink { .. })));
+    assert_matches!(error.problem, Problem::Size(SizeError::Shrink { .. }));
 }
 
 #[test]
@@ -146,13 +147,13 @@ fn a_file_is_served_once_and_never_made_by_opening() {
     let [(folder, path), _] = places();
     let problem =
         |path: &Path| FileBdev::open(path, FileSettings::default()).err().unwrap().problem;
-    assert!(matches!(problem(&path), Problem::Missing));
-    assert!(matches!(problem(folder.path()), Problem::WrongKind));
+    assert_matches!(problem(&path), Problem::Missing);
+    assert_matches!(problem(folder.path()), Problem::WrongKind);
     let first = create(&path);
     assert!(FileBdev::create(&path, SIZE, FileSettings::default()).is_err() && path.exists());
     let alias = folder.path().join("alias");
     std::fs::hard_link(&path, &alias).unwrap();
-    assert!(matches!(problem(&alias), Problem::FileInUse));
+    assert_matches!(problem(&alias), Problem::FileInUse);
     assert_eq!(Store::inspect(&alias).unwrap(), first.store().unwrap());
     drop(first);
     assert_eq!(FileBdev::check(&alias, FileSettings::default()).unwrap().bytes, SIZE);
@@ -206,7 +207,7 @@ fn in_guest_block_devices_conform_and_a_failed_sync_stands() {
             sh(format!(
                 "truncate -s {SIZE} {file}; losetup --sector-size {sector} {device} {file}"
             ));
-            assert!(matches!(open(&file).err().unwrap().problem, Problem::LoopedBack(_)));
+            assert_matches!(open(&file).err().unwrap().problem, Problem::LoopedBack(_));
             let disk = open(&device).unwrap();
             assert_eq!(
                 (disk.is_direct(), disk.geometry().physical_block_len),

@@ -150,7 +150,7 @@ pub fn stay_resident() {
 }
 
 /// Every task that serves a device holds one. The device has ended when all are dropped.
-type Serving = mpsc::Sender<std::convert::Infallible>;
+type Serving = mpsc::Sender<!>;
 
 /// What a driver gives back once its device works.
 struct Started {

@@ -73,7 +73,7 @@ impl Prober<'_> {
             };
             match (answer.status, answer.sense) {
                 (Status::GOOD, _) => {
-                    let mut bytes = buf.map(|buf| buf.to_vec()).unwrap_or_default();
+                    let mut bytes = buf.map_or_default(|buf| buf.to_vec());
                     if let Residual::Under(unused) = answer.residual {
                         bytes.truncate(len.saturating_sub(unused as usize));
                     }

@@ -73,7 +73,7 @@ async fn flush(channel: &DiskChannel) -> IoResult {
         result => result,
     };
     let intact = channel.board().end_flush(&flush, result.is_ok());
-    result.and(if intact { Ok(()) } else { Err(IoError::Failed) })
+    result.and(intact.ok_or(IoError::Failed))
 }
 
 async fn scratch(len: usize) -> Result<Buf, IoError> {

@@ -1,6 +1,5 @@
 //! The control thread: a task for each path that logs in, keeps watch, and fences the others.
 
-use std::convert::Infallible;
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
@@ -213,7 +212,7 @@ impl Supervisor {
         taken_down.or(watch).await;
     }
 
-    async fn take_pulse(&self, session: &Session) -> Result<Infallible, PathError> {
+    async fn take_pulse(&self, session: &Session) -> Result<!, PathError> {
         let (period, limit) = match self.board.lun_of.len() {
             1 => (SINGLE_PATH_PULSE, session.command_timeout),
             _ => (MULTIPATH_PULSE, MULTIPATH_PULSE_LIMIT.min(session.command_timeout)),
@@ -236,7 +235,7 @@ impl Supervisor {
     }
 
     /// Ends, by LUN RESET, the commands that were lost on other paths.
-    async fn fence_others(&self, session: &Session, life: Life) -> Result<Infallible, PathError> {
+    async fn fence_others(&self, session: &Session, life: Life) -> Result<!, PathError> {
         let needed = |state: &super::board::State| {
             (state.in_doubt() && state.paths[life.path].doubt.is_none()).then_some(())
         };

@@ -83,7 +83,7 @@ async fn serve(incoming: Incoming, script: &Script) -> Result<(), Closed> {
                 Vec::new()
             }
             [0x9e, ..] => vec![0, 0, 0, 0, 0, 0, 0, 99, 0, 0, 2, 0],
-            [0x88, ..] if script.lies_left.fetch_update(SeqCst, SeqCst, spend).is_ok() => {
+            [0x88, ..] if script.lies_left.try_update(SeqCst, SeqCst, spend).is_ok() => {
                 for iu in (script.lie)(honest) {
                     connection.send(&iu).await?;
                 }

@@ -27,7 +27,7 @@ struct Verdict {
 }
 
 #[derive(Default)]
-pub struct Verdicts(Mutex<SmallVec<[Box<Verdict>; 1]>>);
+pub struct Verdicts(Mutex<SmallVec<Box<Verdict>, 1>>);
 
 fn basis(attributes: &Attributes) -> [u32; 3] {
     [attributes.mode, attributes.uid, attributes.gid]

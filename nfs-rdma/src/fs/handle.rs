@@ -116,7 +116,7 @@ impl Signer {
     pub fn verify(&self, handle: &Handle) -> Result<()> {
         let signed = &handle.bytes[..handle.len - SIGNATURE_LEN];
         let genuine = self.key.digest(&[&self.root, signed]) == handle.signature();
-        if genuine { Ok(()) } else { Err(Status::Stale) }
+        genuine.ok_or(Status::Stale)
     }
 }
 

@@ -17,7 +17,7 @@ pub const MAX_GROUPS: usize = 16;
 pub struct Identity {
     pub uid: u32,
     pub gid: u32,
-    pub groups: SmallVec<[u32; 4]>,
+    pub groups: SmallVec<u32, 4>,
 }
 
 struct Daemon {
@@ -98,7 +98,7 @@ impl Identity {
 
     fn assume(&self) -> Result<()> {
         let groups = self.groups.iter().map(|&gid| Gid::from_raw_unchecked(gid));
-        thread::set_thread_groups(&groups.collect::<SmallVec<[Gid; MAX_GROUPS]>>())?;
+        thread::set_thread_groups(&groups.collect::<SmallVec<Gid, MAX_GROUPS>>())?;
         sys::set_file_ids(self.uid, self.gid)
     }
 }

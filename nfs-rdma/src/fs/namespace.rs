@@ -181,7 +181,7 @@ impl File {
 
     fn require_same_export(&self, other: &Self) -> Result<()> {
         let same = Arc::ptr_eq(&self.node.volume, &other.node.volume);
-        if same { Ok(()) } else { Err(Status::CrossDevice) }
+        same.ok_or(Status::CrossDevice)
     }
 
     /// Returns what became of this directory and of `target`.

@@ -28,7 +28,7 @@ pub fn note_change(device: Device, inode: u64) {
     let (place, tag) = place(device, inode);
     let next =
         |old: u64| Some(tag | if old & !COUNT == tag { old.wrapping_add(1) & COUNT } else { 1 });
-    let _always_succeeds = place.fetch_update(SeqCst, SeqCst, next);
+    let _always_succeeds = place.try_update(SeqCst, SeqCst, next);
 }
 
 pub fn version(device: Device, inode: u64, changed: Time) -> u64 {

@@ -71,7 +71,7 @@ pub struct Volume {
     threads: Semaphore,
 }
 
-type Locator = SmallVec<[u8; super::MAX_HANDLE_LEN]>;
+type Locator = SmallVec<u8, { super::MAX_HANDLE_LEN }>;
 
 /// A path to the very file that `fd` is open on, for the calls that take no `O_PATH` descriptor.
 pub fn path_of(fd: &impl AsRawFd) -> String {
@@ -129,12 +129,12 @@ impl Finder {
             Self::Kernel => {
                 let handle = KernelHandle::of(at, name)?;
                 locator.push(BY_KERNEL);
-                locator.extend_from_slice(&handle.kind().to_be_bytes()[1..]);
-                locator.extend_from_slice(handle.bytes());
+                locator.extend(&handle.kind().to_be_bytes()[1..]);
+                locator.extend(handle.bytes());
             }
             Self::Search(_) => {
                 locator.push(BY_SEARCH);
-                locator.extend_from_slice(&search::Target::of(at, name, inode).to_bytes());
+                locator.extend(&search::Target::of(at, name, inode).to_bytes());
             }
         }
         Ok(locator)

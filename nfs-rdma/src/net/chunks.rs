@@ -35,7 +35,7 @@ impl Segment {
 
 /// Segments that together hold one item.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Chunk(pub SmallVec<[Segment; 2]>);
+pub struct Chunk(pub SmallVec<Segment, 2>);
 
 impl Chunk {
     #[inline(always)]
@@ -90,8 +90,8 @@ pub struct Header {
     /// The position-zero chunk, which holds the call itself when it is too long to send.
     pub long_call: Option<Chunk>,
     /// In order of position, and not overlapping.
-    pub reads: SmallVec<[ReadChunk; 1]>,
-    pub writes: SmallVec<[Chunk; 1]>,
+    pub reads: SmallVec<ReadChunk, 1>,
+    pub writes: SmallVec<Chunk, 1>,
     pub reply: Option<Chunk>,
 }
 

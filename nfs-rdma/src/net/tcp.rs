@@ -82,9 +82,7 @@ pub async fn serve(
     // Unsent replies hold buffers that calls still executing may be waiting for.
     session.outbox.take();
     use io::ErrorKind::{BrokenPipe, ConnectionReset};
-    outcome.or_else(|error| {
-        matches!(error.kind(), BrokenPipe | ConnectionReset).then_some(()).ok_or(error)
-    })
+    outcome.or_else(|error| matches!(error.kind(), BrokenPipe | ConnectionReset).ok_or(error))
 }
 
 impl Session {

@@ -92,7 +92,7 @@ pub struct Reply {
     /// The reply without its items and their padding.
     pub out: Encoder,
     /// Each belongs at its position in `out`, after its length word.
-    pub items: SmallVec<[(usize, Data); 1]>,
+    pub items: SmallVec<(usize, Data), 1>,
 }
 
 impl Reply {

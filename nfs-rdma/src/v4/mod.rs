@@ -120,8 +120,8 @@ async fn execute_other(compound: &mut Compound<'_, '_>, opcode: u32) -> Result<(
 
         ACCESS => object::access(compound).await,
         SETATTR => object::setattr(compound).await,
-        VERIFY => object::compare(compound).await?.then_some(()).ok_or(Status::NotSame),
-        NVERIFY => (!object::compare(compound).await?).then_some(()).ok_or(Status::Same),
+        VERIFY => object::compare(compound).await?.ok_or(Status::NotSame),
+        NVERIFY => (!object::compare(compound).await?).ok_or(Status::Same),
         READLINK => object::readlink(compound).await,
 
         CREATE => entries::create(compound).await,

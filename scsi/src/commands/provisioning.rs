@@ -54,7 +54,7 @@ pub async fn unmap(mut context: Context<'_>) -> Done {
         return Err(Sense::bad_parameter(2).into());
     }
     let (mut spans, mut total) = (Vec::new(), 0);
-    for (index, descriptor) in descriptors.chunks_exact(16).enumerate() {
+    for (index, descriptor) in descriptors.as_chunks::<16>().0.iter().enumerate() {
         let span = locate(be64(descriptor, 0), be32(descriptor, 8), &context.view())?;
         total += span.len();
         if total > MAX_UNMAP_BYTES {

@@ -93,8 +93,9 @@ pub async fn persistent_in(mut context: Context<'_>) -> Done {
 fn initiators(list: &[u8], at: usize) -> Result<Vec<[u8; 16]>, Sense> {
     let len = be32(list.get(..at + 4).ok_or(BAD_LENGTH)?, at) as usize;
     let ids = list[at + 4..].get(..len).filter(|_| len.is_multiple_of(TRANSPORT_ID_LEN));
-    let ids = ids.ok_or(Sense::bad_parameter(at))?.chunks_exact(TRANSPORT_ID_LEN);
-    ids.enumerate()
+    let (ids, _) = ids.ok_or(Sense::bad_parameter(at))?.as_chunks::<TRANSPORT_ID_LEN>();
+    ids.iter()
+        .enumerate()
         .map(|(index, id)| match id[0] {
             SRP => Ok(array(id, 8)),
             _ => Err(Sense::bad_parameter(at + 4 + index * TRANSPORT_ID_LEN)),

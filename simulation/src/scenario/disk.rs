@@ -98,7 +98,7 @@ async fn write(first: usize, buf: &Buf, stability: Stability) -> IoResult {
 
 async fn step() -> IoResult {
     sleep(disk_delay()).await;
-    if is_working() { Ok(()) } else { Err(IoError::Failed) }
+    is_working().ok_or(IoError::Failed)
 }
 
 /// The RAM disk, which is sent from in place. Here it outlives its process and its power.

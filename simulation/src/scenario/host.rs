@@ -137,7 +137,7 @@ impl Load {
 
     async fn keep_busy(self: Rc<Self>) {
         let take = |left: usize| left.checked_sub(1);
-        while self.is_alive() && self.requests.fetch_update(Relaxed, Relaxed, take).is_ok() {
+        while self.is_alive() && self.requests.try_update(Relaxed, Relaxed, take).is_ok() {
             let disk = ledger(|it| it.len());
             let longest = disk.min(self.habits.longest_blocks);
             let len = match disk > SMALL_DISK_BLOCKS && chance::one_in(2) {

@@ -46,7 +46,7 @@ pub fn open_image(
         pool: image.pool.clone(),
         namespace: image.namespace.clone(),
         image: image.name.clone(),
-        user: user.strip_prefix("client.").unwrap_or(user).into(),
+        user: user.trim_prefix("client.").into(),
         conf: config.ceph_conf.as_ref().map(|path| path.to_path_buf()),
         options: config.ceph_options.clone(),
         block_len: config.block_size.unwrap_or_default().into(),

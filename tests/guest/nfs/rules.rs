@@ -1,6 +1,6 @@
 //! What a daemon with root's privileges lets each caller do.
 
-use std::fs;
+use std::{assert_matches, fs};
 
 use millrace_lab::nfs::RpcClient;
 use millrace_lab::nfs::v3::{ACCES, BADHANDLE, NOENT, STALE, XDEV, place};
@@ -64,7 +64,7 @@ pub fn callers_have_their_own_rights_and_no_more() {
     assert_eq!(user.lookup(&usual, "..").unwrap(), usual);
     assert_eq!(user.rename(&place(&usual, "owned"), &place(&squashed, "owned")), Err(XDEV));
     let spliced = [&squashed[..8], &owned[8..]].concat();
-    assert!(matches!(user.getattr(&spliced), Err(STALE | BADHANDLE)));
+    assert_matches!(user.getattr(&spliced), Err(STALE | BADHANDLE));
     fs::rename("/run/rules/usual/moves", "/run/rules/moved").unwrap();
     assert_eq!(user.lookup(&moves, ".."), Err(STALE));
 

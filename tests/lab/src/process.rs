@@ -41,7 +41,7 @@ impl Process {
 
     /// All that it has printed so far.
     pub fn log(&self) -> String {
-        String::from_utf8_lossy(&fs::read(self.log.path()).expect("read the log")).into_owned()
+        String::from_utf8_lossy_owned(fs::read(self.log.path()).expect("read the log"))
     }
 
     /// Waits for a whole line that contains `text`, and returns the first.

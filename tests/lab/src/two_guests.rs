@@ -27,7 +27,7 @@ pub fn in_two_guests(body: impl FnOnce(SecondGuest)) {
     let (name, arguments) = test_arguments();
     let sockets =
         env::var_os("LAB_GUEST").is_none().then(|| TempDir::new().expect("create a folder"));
-    let folder = sockets.as_ref().map(|it| it.path().display().to_string()).unwrap_or_default();
+    let folder = sockets.as_ref().map_or_default(|it| it.path().display().to_string());
     let disk = |name| {
         if sockets.is_some() {
             let made = fs::File::create(format!("{folder}/{name}"));

@@ -1,5 +1,6 @@
 //! Calls that try to leave the export, and calls that are malformed.
 
+use std::assert_matches;
 use std::fs;
 use std::os::unix::fs::symlink;
 
@@ -50,8 +51,8 @@ fn nothing_outside_the_export_is_reached() {
     for index in 0..root.len() {
         let mut forged = root.clone();
         forged[index] ^= 1;
-        assert!(matches!(client.getattr(&forged), Err(STALE | BADHANDLE)), "byte {index}");
-        assert!(matches!(client.getattr(&root[..index]), Err(STALE | BADHANDLE)));
+        assert_matches!(client.getattr(&forged), Err(STALE | BADHANDLE), "byte {index}");
+        assert_matches!(client.getattr(&root[..index]), Err(STALE | BADHANDLE));
     }
 }
 

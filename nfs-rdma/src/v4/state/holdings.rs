@@ -141,9 +141,7 @@ impl Holdings {
     fn share(&self, held: &Held) -> Share {
         match held.role {
             Role::Open { share, .. } => share,
-            Role::Lock { open } => {
-                self.held.get(&open).map(|it| self.share(it)).unwrap_or_default()
-            }
+            Role::Lock { open } => self.held.get(&open).map_or_default(|it| self.share(it)),
         }
     }
 
