@@ -9,11 +9,13 @@ use tempfile::TempDir;
 use crate::guest::is_guest;
 use crate::{Process, Signal, write};
 
-/// The program under test: `MILLRACE_BIN`, or the one that Cargo built beside this executable.
+/// The program under test: `MILLRACE_BIN`, or the one that Cargo built with this executable.
 pub fn millrace_path() -> PathBuf {
     env::var_os("MILLRACE_BIN").map(PathBuf::from).unwrap_or_else(|| {
         let own = env::current_exe().expect("own path");
-        own.parent().expect("the deps folder").with_file_name("millrace")
+        // Cargo names the program only to its own package's tests.
+        let build = own.ancestors().find(|folder| folder.ends_with("build"));
+        build.expect("Cargo's build folder; set MILLRACE_BIN").with_file_name("millrace")
     })
 }
 
@@ -22,7 +24,7 @@ pub struct Daemon {
     process: Process,
     folder: TempDir,
     /// What its command line starts with.
-    wrapper: &'static str,
+    wrapper: String,
 }
 
 impl Daemon {
@@ -32,7 +34,13 @@ impl Daemon {
     /// `state_dir` and `rpc_socket` are set to lie there.
     #[track_caller]
     pub fn start(config: impl AsRef<str>) -> Self {
-        let mut daemon = Self::launch(config.as_ref(), "");
+        Self::start_under("", config)
+    }
+
+    /// The same, with `wrapper` at the start of its command line.
+    #[track_caller]
+    pub fn start_under(wrapper: &str, config: impl AsRef<str>) -> Self {
+        let mut daemon = Self::launch(config.as_ref(), wrapper);
         daemon.wait_until_ready();
         daemon
     }
@@ -40,7 +48,7 @@ impl Daemon {
     /// Starts a daemon with no capabilities, even for root, and does not wait for it.
     pub fn launch_unprivileged(config: impl AsRef<str>) -> Self {
         let is_root = rustix::process::geteuid().is_root();
-        Self::launch(config.as_ref(), if is_root { "setpriv --bounding-set=-all " } else { "" })
+        Self::launch(config.as_ref(), if is_root { "setpriv --bounding-set=-all" } else { "" })
     }
 
     /// Starts a daemon that must refuse to run, and returns what it printed.
@@ -51,11 +59,11 @@ impl Daemon {
         daemon.log()
     }
 
-    fn launch(config: &str, wrapper: &'static str) -> Self {
+    fn launch(config: &str, wrapper: &str) -> Self {
         let parent = if is_guest() { "/run".into() } else { env::temp_dir() };
         let folder = TempDir::with_prefix_in("millrace-", parent).expect("create a folder");
         write_config(folder.path(), config);
-        Self { process: serve(wrapper, folder.path()), folder, wrapper }
+        Self { process: serve(wrapper, folder.path()), folder, wrapper: wrapper.into() }
     }
 
     /// Starts it again after `stop` or `kill`, with the same files and a new log.
@@ -69,7 +77,7 @@ impl Daemon {
     #[track_caller]
     pub fn relaunch(&mut self) {
         assert!(!self.is_running(), "stop or kill the daemon first");
-        self.process = serve(self.wrapper, self.dir());
+        self.process = serve(&self.wrapper, self.dir());
     }
 
     #[track_caller]
@@ -142,7 +150,8 @@ fn write_config(folder: &Path, config: &str) {
 }
 
 fn serve(wrapper: &str, folder: &Path) -> Process {
-    Process::spawn(format!("{wrapper}millrace serve --config '{}'", folder.join(CONFIG).display()))
+    let config = folder.join(CONFIG);
+    Process::spawn(format!("{wrapper} millrace serve --config '{}'", config.display()))
 }
 
 impl Deref for Daemon {
