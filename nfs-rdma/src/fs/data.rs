@@ -5,6 +5,7 @@ use std::cell::OnceCell;
 use millrace_reactor::Buf;
 use millrace_reactor::ring::{self, Personality};
 
+use super::export::Credentials;
 use super::node::Direction;
 use super::volume::Medium;
 use super::{Attributes, File, Identity};
@@ -51,7 +52,7 @@ pub struct Writer(OnceCell<Personality>);
 impl File {
     #[inline]
     async fn personality<'a>(&self, writer: &'a Writer) -> Result<Option<&'a Personality>> {
-        if self.grant.identity.is_root() || self.grant.identity.is_daemon() {
+        if self.grant.identity.is_root() || self.grant.credentials == Credentials::Daemon {
             return Ok(None);
         }
         if writer.0.get().is_none() {

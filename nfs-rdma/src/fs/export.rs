@@ -28,7 +28,16 @@ pub struct Peer {
 /// What one caller may do in one export.
 pub(super) struct Grant {
     pub identity: Identity,
+    pub credentials: Credentials,
     pub read_only: bool,
+}
+
+/// Under whose credentials the kernel is asked to do a caller's work.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Credentials {
+    /// With every capability that it holds.
+    Daemon,
+    Caller,
 }
 
 /// Who a caller is once `terms` have been applied.
@@ -101,12 +110,11 @@ impl Export {
             Status::Access
         })?;
         let volume = self.site.volume.read().clone().ok_or(Status::Stale)?;
-        let identity = if self.settings.single_user {
-            Identity::daemon().clone()
-        } else {
-            squash(rule, claimed)
-        };
-        Ok((volume, Grant { identity, read_only: rule.read_only }))
+        let single_user = self.settings.single_user;
+        let identity = if single_user { Identity::daemon().clone() } else { squash(rule, claimed) };
+        let is_daemon = single_user || identity.is_root_like_daemon();
+        let credentials = if is_daemon { Credentials::Daemon } else { Credentials::Caller };
+        Ok((volume, Grant { identity, credentials, read_only: rule.read_only }))
     }
 
     /// Stops serving a directory that has left its path, and resumes when it is back. Does not wait.

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use rustix::fs::{Access, AtFlags, CWD};
 use smallvec::SmallVec;
 
-use super::export::Grant;
+use super::export::{Credentials, Grant};
 use super::node::{Direction, Node};
 use super::volume::{Medium, path_of};
 use super::{Attributes, ExportId, FileSystem, Handle, Identity, Kind, access, glimpse};
@@ -100,7 +100,7 @@ impl File {
     /// client to wait for, and no need of other credentials.
     pub(super) fn is_within_reach(&self) -> bool {
         self.node.volume.medium == Medium::Memory
-            && self.grant.identity.is_daemon()
+            && self.grant.credentials == Credentials::Daemon
             && !self.node.changing.is_locked()
             && !self.fs.nodes.is_overfull()
     }
@@ -120,7 +120,10 @@ impl File {
 
     /// Runs `work` with the caller's credentials, so that the kernel decides what is allowed.
     pub(super) fn act<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.grant.identity.act(work)
+        match self.grant.credentials {
+            Credentials::Daemon => work(),
+            Credentials::Caller => self.grant.identity.act(work),
+        }
     }
 
     /// Another file of the same export, for the same caller.

@@ -67,11 +67,13 @@ impl Identity {
         self.uid == 0
     }
 
-    /// Whether the daemon's own credentials already give what this caller would get.
-    pub fn is_daemon(&self) -> bool {
+    /// Whether this caller is due all of the daemon's capabilities, and would make the same files.
+    ///
+    /// A namesake of a daemon that is not root is not: it is an ordinary user.
+    pub fn is_root_like_daemon(&self) -> bool {
         let daemon = Self::daemon();
         // Root's groups decide nothing.
-        self == daemon || (self.is_root() && daemon.is_root() && self.gid == daemon.gid)
+        self.is_root() && daemon.is_root() && self.gid == daemon.gid
     }
 
     /// Runs `work` with this thread acting as the caller.
@@ -82,9 +84,6 @@ impl Identity {
         &self,
         work: impl FnOnce() -> std::result::Result<T, E>,
     ) -> std::result::Result<T, E> {
-        if self.is_daemon() {
-            return work();
-        }
         let _restore = Restore(PhantomData);
         self.assume()?;
         if !self.is_root() {
@@ -108,8 +107,12 @@ struct Restore(PhantomData<*const ()>);
 
 impl Drop for Restore {
     fn drop(&mut self) {
-        let restored = thread::set_capabilities(None, DAEMON.capabilities)
-            .and_then(|()| Identity::daemon().assume());
+        let regain = || thread::set_capabilities(None, DAEMON.capabilities);
+        let daemon = Identity::daemon();
+        // Changing IDs takes capabilities, and a change from root to another user drops some.
+        let restored = regain()
+            .and_then(|()| daemon.assume())
+            .and_then(|()| if daemon.is_root() { Ok(()) } else { regain() });
         if let Err(error) = restored {
             // The thread would go on to serve others under this caller's name.
             tracing::error!(%error, "cannot take back the daemon's credentials");

@@ -17,6 +17,7 @@ const DMSETUP: &str = "DM_DISABLE_UDEV=1 dmsetup";
 fn rules_and_failing_disks() {
     in_guest(|| {
         rules::callers_have_their_own_rights_and_no_more();
+        rules::a_daemon_that_is_not_root_lends_and_loses_no_capability();
 
         mount_tmpfs(SMALL, "1m");
         sh(format!(

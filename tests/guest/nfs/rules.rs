@@ -81,3 +81,36 @@ pub fn callers_have_their_own_rights_and_no_more() {
     assert_eq!(user.getattr(&moves), Err(STALE));
     daemon.stop();
 }
+
+pub fn a_daemon_that_is_not_root_lends_and_loses_no_capability() {
+    let needed = "+setuid,+setgid,+dac_read_search,+dac_override,+chown,+fowner";
+    let as_service = format!(
+        "setpriv --reuid 1700 --regid 1700 --clear-groups --pdeathsig keep \
+         --inh-caps {needed} --ambient-caps {needed}"
+    );
+    mount_tmpfs("/run/service", "8m");
+    sh("cd /run/service; chmod 755 .; mkdir -m 777 open; echo root >roots; chmod 600 roots");
+    let mut daemon = Daemon::start_under(
+        &as_service,
+        format!(
+            "[nfs]\nlisten = ['tcp://127.0.0.1']\n\
+             [[nfs.export]]\npath = '/run/service'\n{LOCAL}\nroot_squash = false"
+        ),
+    );
+    let (mut root, mut namesake) = (client(&[0, 0]), client(&[1700, 1700]));
+    let top = root.mount("/run/service").unwrap();
+    let [roots, open] = ["roots", "open"].map(|name| root.lookup(&top, name).unwrap());
+
+    assert_eq!(namesake.read(&roots, 4), Err(ACCES));
+    assert_eq!(namesake.create(&top, "intruder", 0o666), Err(ACCES));
+    namesake.create(&open, "own", 0o666).unwrap();
+
+    for round in 0..20 {
+        let file = root.create(&top, &format!("by-root-{round}"), 0o600).unwrap();
+        root.write(&file, b"kept").unwrap();
+        assert_eq!(root.read(&file, 4), Ok(b"kept".into()));
+    }
+    let held = sh(format!("grep -h CapEff /proc/{}/task/*/status | sort -u", daemon.pid()));
+    assert_eq!(held.lines().count(), 1, "some threads have lost capabilities: {held}");
+    daemon.stop();
+}
