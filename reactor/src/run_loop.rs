@@ -11,7 +11,7 @@ use crate::budget::Budget;
 use crate::core::{self, Core};
 use crate::remote::Inbox;
 use crate::ring::Driver;
-use crate::scheduling::{Priority, set_priority};
+use crate::scheduling::{Priority, is_core_wanted, set_priority};
 use crate::task::{self, Tasks};
 use crate::timer::Timers;
 use crate::{CacheStats, DEFAULT_PINNED_BYTES, allocations, recycle};
@@ -31,8 +31,9 @@ const PATIENCE: Duration = Duration::from_micros(200);
 const SOFT_PATIENCE: Duration = Duration::from_millis(1);
 /// A spinning poller still offers its core this often, in case its peer shares it.
 const SPIN_STRETCH: Duration = Duration::from_micros(20);
-/// An offer that lasts this long was taken. The core is then offered at every turn, for a while.
-const TAKEN_OFFER: Duration = Duration::from_micros(3);
+/// An offer that lasts this long was taken, or met an interrupt.
+const SLOW_OFFER: Duration = Duration::from_micros(3);
+/// Once another thread has taken the core, it is offered at every turn for this long.
 const SHARING_MEMORY: Duration = Duration::from_millis(5);
 /// A poller that has not been idle for this long is short of time.
 const LEISURE_MEMORY: Duration = Duration::from_micros(100);
@@ -263,11 +264,11 @@ impl Reactor {
                 let woke = Instant::now();
                 state.idle.set(state.idle.get() + (woke - counted));
                 counted = woke;
-            } else if idling != Some(Idling::Spin) {
+            } else if idling != Some(Idling::Spin) || now < state.shared_until.get() {
                 std::thread::yield_now();
-            } else if now >= spin_until || now < state.shared_until.get() {
+            } else if now >= spin_until {
                 std::thread::yield_now();
-                if now.elapsed() > TAKEN_OFFER {
+                if now.elapsed() > SLOW_OFFER && is_core_wanted() {
                     state.shared_until.set(now + SHARING_MEMORY);
                 }
                 spin_until = now + SPIN_STRETCH;

@@ -36,6 +36,23 @@ pub(crate) fn set_priority(wanted: Priority) {
     }
 }
 
+/// Offers this thread's core to others; true if one took it.
+#[cold]
+pub(crate) fn is_core_wanted() -> bool {
+    let before = preemptions();
+    std::thread::yield_now();
+    preemptions() != before
+}
+
+fn preemptions() -> libc::c_long {
+    // SAFETY: the structure is all integers, and the call writes only to it.
+    unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage);
+        usage.ru_nivcsw
+    }
+}
+
 /// A thread started by a poller inherits its core and priority; give it the process's instead.
 pub(crate) fn leave_core() {
     let process = Some(getpid());

@@ -2,6 +2,7 @@
 //! a seed they are libc's own.
 
 use std::ffi::{c_int, c_long, c_void};
+use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 use std::time::Duration;
@@ -66,6 +67,13 @@ extern "C" fn sched_yield() -> c_int {
     if !is_real() {
         scheduler::yield_now();
     }
+    0
+}
+
+/// The real kernel's count of preemptions would make no two runs of a seed alike.
+#[unsafe(no_mangle)]
+extern "C" fn getrusage(_: c_int, usage: &mut MaybeUninit<libc::rusage>) -> c_int {
+    *usage = MaybeUninit::zeroed();
     0
 }
 
