@@ -121,7 +121,7 @@ impl RamChannel {
     #[inline]
     fn write(&self, offset: u64, buf: &Buf) {
         self.each_piece(offset, buf.len(), |piece, at| {
-            piece.copy_from(&buf.slice(at..at + piece.len()));
+            piece.stream_from(&buf.slice(at..at + piece.len()));
         });
     }
 

@@ -24,6 +24,7 @@ mod remote;
 pub mod ring;
 mod run_loop;
 mod scheduling;
+mod streaming;
 mod task;
 mod timer;
 mod wait;
