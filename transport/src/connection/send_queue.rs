@@ -9,6 +9,9 @@ use crate::fabric::{SendRequest, Work};
 
 /// Slots come back only with a signalled completion, so ask for one at least this often.
 const SIGNAL_EVERY: u64 = 64;
+/// Buffers this long are few, and a batch of them is slow to end. So each asks for its own
+/// completion, and is free again before the peer can ask for the next.
+const LARGE_LEN: usize = 128 << 10;
 
 /// Requests are numbered from 1, and each mark below is the number of the last one that is so.
 pub(super) struct SendQueue {
@@ -82,6 +85,9 @@ impl SendQueue {
             self.signal_last();
         }
         if let Some(buf) = buf {
+            if buf.is_pooled() && buf.len() >= LARGE_LEN {
+                self.signal_last();
+            }
             self.wants_signal |= buf.is_pooled() && self.signalled < self.queued;
             self.lent.push_back((self.queued, buf));
         }
@@ -144,8 +150,28 @@ impl SendQueue {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
+    use millrace_reactor::{Arena, Region};
+
     use super::*;
     use crate::fabric::Span;
+
+    #[test]
+    fn only_a_large_buffer_comes_back_before_its_batch_ends() {
+        let region = Arc::new(Region::pool(4 * LARGE_LEN).unwrap());
+        let (arena, mut queue) = (Arena::new(&region, 0, &[(LARGE_LEN, 4)]), SendQueue::new(16));
+        for len in [4096, LARGE_LEN, 4096, 4096] {
+            let work = Work::Write { local: Span::EMPTY, address: 0, key: 0 };
+            queue.push(0, work, Some(arena.try_take(len).unwrap()));
+        }
+        queue.seal();
+        let signalled: Vec<_> = queue.batch.iter().map(|request| request.signalled).collect();
+        assert_eq!(signalled, [false, true, false, true]);
+        assert!(arena.try_take(LARGE_LEN).is_none());
+        queue.succeed(2);
+        assert!(arena.try_take(LARGE_LEN).is_some());
+    }
 
     #[test]
     fn a_read_is_not_taken_for_done_when_a_later_send_is() {
