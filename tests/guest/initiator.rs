@@ -39,6 +39,11 @@ fn lio_url(host: &str) -> String {
     format!("srp://{host}:5556/0?initiator_id={INITIATOR_ID}")
 }
 
+/// How many LIO has refused for the length of their IUs.
+fn logins_too_long() -> usize {
+    sh("dmesg").matches("rejected SRP_LOGIN_REQ because its length").count()
+}
+
 fn until_logins(disk: &RemoteDisk, count: u64) {
     wait_until("a new login", || disk.paths()[0].logins >= count && disk.paths()[0].is_up);
 }
@@ -74,6 +79,7 @@ fn discovers_lio_and_fits_its_ius() {
         let disk = connect(&[lio_url(ADDRESS)]);
         assert_eq!(disk.max_it_iu_size(), 4148);
         verify_sizes(&disk);
+        assert_eq!(logins_too_long(), 1, "only the stock initiator had to be told");
         let load = Load::start(&disk, 4096, 8);
         for (logins, size) in [(2, 4148), (3, 1024), (4, 1024)] {
             load.wait_for_io(200);
@@ -82,11 +88,15 @@ fn discovers_lio_and_fits_its_ius() {
             until_logins(&disk, logins);
             assert_eq!(disk.max_it_iu_size(), size);
         }
+        // A module that loads between our question and our login may refuse it. A steady one must not.
+        let refused = logins_too_long();
+        lio.set_enabled(false);
+        lio.set_enabled(true);
+        until_logins(&disk, 5);
+        assert_eq!((disk.max_it_iu_size(), logins_too_long()), (1024, refused));
         load.wait_for_io(200);
         load.finish();
         verify_sizes(&disk);
-        let rejects = sh("dmesg | grep 'rejected SRP_LOGIN_REQ because its length'");
-        assert_eq!(rejects.lines().count(), 1, "only the stock initiator had to be told");
         disk.close();
 
         let stranger = format!("srp://{ADDRESS}:5556/0");
