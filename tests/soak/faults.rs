@@ -70,6 +70,11 @@ fn an_attached_disk_under_memory_pressure() {
             echo 3 >/proc/sys/vm/drop_caches
             fallocate -l $(($(awk '/MemAvailable/ {{print $2}}' /proc/meminfo) - 65536))KiB /run/hog/all"
         ));
+        let kib = |name: &str| -> u64 {
+            let status = "/proc/$(pidof millrace)/status";
+            host.sh(format!("awk '/^{name}:/ {{print $2}}' {status}")).parse().unwrap()
+        };
+        let idle_kib = kib("VmRSS");
         let data = "for n in {1..128}; do echo $n; cat /run/piece; done";
         host.spawn(format!("{data} >/mnt/file; sync /mnt/file; touch /run/written"));
         for _ in 0..3 {
@@ -81,6 +86,9 @@ fn an_attached_disk_under_memory_pressure() {
         let reclaimed =
             host.sh("awk '/^pgsteal_(kswapd|direct)/ {n += $2} END {print n}' /proc/vmstat");
         assert!(reclaimed.parse::<u64>().unwrap() > (32 << 20) / 4096, "there was no pressure");
+        let grown_mib = (kib("VmHWM") - idle_kib) >> 10;
+        println!("attach grew by {grown_mib} MiB at most");
+        assert!(grown_mib <= 20, "it may have left too little for a login");
         host.sh(format!(
             "umount /mnt; mount /dev/ublkb0 /mnt; {data} | cmp - /mnt/file
             umount /mnt; millrace detach /dev/ublkb0"
