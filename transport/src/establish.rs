@@ -102,6 +102,13 @@ pub enum DialError {
     Io(#[from] io::Error),
 }
 
+/// Whether traffic has anywhere else to go if a route falls silent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Redundancy {
+    OnlyPath,
+    OneOfSeveral,
+}
+
 /// The way to a destination. Works on any executor; one route makes one connection.
 pub struct Route {
     pub path: Path,
@@ -110,10 +117,17 @@ pub struct Route {
 
 impl Route {
     pub async fn resolve(destination: &Destination) -> Result<Self, DialError> {
+        Self::resolve_as(Redundancy::OnlyPath, destination).await
+    }
+
+    pub async fn resolve_as(
+        redundancy: Redundancy,
+        destination: &Destination,
+    ) -> Result<Self, DialError> {
         match destination {
-            Destination::Ip { to, from } => verbs::route_to_ip(*to, *from).await,
+            Destination::Ip { to, from } => verbs::route_to_ip(*to, *from, redundancy).await,
             Destination::InfiniBand { gid, pkey, service_id } => {
-                verbs::route_to_gid(*gid, *pkey, *service_id).await
+                verbs::route_to_gid(*gid, *pkey, *service_id, redundancy).await
             }
             Destination::Shm(path) => shm::route_to(path),
         }

@@ -21,7 +21,7 @@ pub use address::{
 };
 pub use census::{Census, census};
 pub use connection::{Closed, Connection, Exposure, Message, SMALL_MESSAGE_LEN, Ticket, Traffic};
-pub use establish::{DialError, Incoming, Listener, Route, WhenAbsent};
+pub use establish::{DialError, Incoming, Listener, Redundancy, Route, WhenAbsent};
 pub use fabric::{Access, RemoteSegment};
 pub use limits::{DeviceFacts, Limits, MemoryModel, QueueShape};
 pub use mkey_cache::{WindowStats, window_stats};

@@ -11,11 +11,12 @@ use millrace_srp::protocol::{
     RejectReason,
 };
 use millrace_transport::mad::Client;
-use millrace_transport::{Destination, DialError, LinkKind, Path, Route};
+use millrace_transport::{Destination, DialError, LinkKind, Path, Redundancy, Route};
 
 use super::error::PathError;
 use super::extension::Extension;
 use super::session::{Session, shape};
+use super::supervisor::PATIENT_LIMIT;
 use crate::discovery::{self, Discovered};
 use crate::{LunUrl, Place};
 
@@ -30,11 +31,12 @@ pub(super) struct Ticket {
     pub request: LoginRequest,
     pub lun: Lun,
     pub command_timeout: Duration,
+    redundancy: Redundancy,
 }
 
 impl Ticket {
     pub async fn join(&self, limit: Duration) -> Result<Rc<Session>, PathError> {
-        let route = Route::resolve(&self.destination).await?;
+        let route = Route::resolve_as(self.redundancy, &self.destination).await?;
         self.log_in(route, LoginRequest { multichannel: 1, ..self.request }, limit).await
     }
 
@@ -77,21 +79,27 @@ pub(super) struct Dialer {
     url: LunUrl,
     extension: Option<Extension>,
     command_timeout: Duration,
+    redundancy: Redundancy,
 }
 
 impl Dialer {
-    pub fn new(url: LunUrl, extension: Option<Extension>, command_timeout: Duration) -> Self {
-        Self { url, extension, command_timeout }
+    pub fn new(
+        url: LunUrl,
+        extension: Option<Extension>,
+        command_timeout: Duration,
+        redundancy: Redundancy,
+    ) -> Self {
+        Self { url, extension, command_timeout, redundancy }
     }
 
-    /// `limit` bounds the wait for each answer to a login.
+    /// `limit` bounds the wait for each answer to a login, if the target shows no sign of life.
     pub async fn dial(&mut self, limit: Duration) -> Result<(Rc<Session>, Ticket), PathError> {
         let place = self.url.place.clone();
         let located = unblock(move || discovery::locate(&place)).await;
         let mut destination = located.map_err(DialError::from)?;
         let mut ceiling = u32::MAX;
         loop {
-            let route = Route::resolve(&destination).await?;
+            let route = Route::resolve_as(self.redundancy, &destination).await?;
             // Asked at every try, since a target that is just starting may not have answered.
             let controller = self.controller(&route.path, &destination).await?;
             if let Some(found) = controller.as_ref().filter(|it| it.destination != destination) {
@@ -105,7 +113,11 @@ impl Dialer {
             let request =
                 self.request(&route.path, controller.as_ref(), it_iu_len.max(MIN_IT_IU_LEN));
             let (lun, command_timeout) = (Lun::new(self.url.lun), self.command_timeout);
-            let ticket = Ticket { destination: destination.clone(), request, lun, command_timeout };
+            let (destination, redundancy) = (destination.clone(), self.redundancy);
+            let ticket = Ticket { destination, request, lun, command_timeout, redundancy };
+            // A target that is there and slow is busy, and logins that are given up would keep it so.
+            let is_there = controller.is_some() || route.path.port.link == LinkKind::SharedMemory;
+            let limit = if is_there { PATIENT_LIMIT } else { limit };
             match (ticket.log_in(route, request, limit).await, step_down(request.it_iu_len)) {
                 (
                     Err(PathError::Refused { reason: RejectReason::IU_TOO_LARGE, .. }),

@@ -10,7 +10,7 @@ use millrace_reactor::{
     DEFAULT_PINNED_BYTES, Reactor, Semaphore, info_limited, now, oneshot, sleep, spawn, timeout,
 };
 use millrace_scsi::TaskFunction;
-use millrace_transport::DialError;
+use millrace_transport::{DialError, Redundancy};
 
 use super::ConnectSettings;
 use super::board::{Board, Life};
@@ -52,6 +52,7 @@ pub(super) fn start(
     if urls.is_empty() {
         return Err(ConnectError::NoUrl);
     }
+    let redundancy = if urls.len() > 1 { Redundancy::OneOfSeveral } else { Redundancy::OnlyPath };
     let mut dialers = Vec::new();
     for (index, url) in urls.iter().enumerate() {
         if urls[..index].contains(url) {
@@ -60,7 +61,7 @@ pub(super) fn start(
         let claim = || Extension::claim(&settings.state_dir, &settings.purpose, url);
         let extension = url.initiator_id.is_none().then(claim).transpose()?;
         let command_timeout = url.command_timeout.unwrap_or(settings.command_timeout);
-        dialers.push(Dialer::new(url.clone(), extension, command_timeout));
+        dialers.push(Dialer::new(url.clone(), extension, command_timeout, redundancy));
     }
     let no_path_timeout = urls.iter().filter_map(|url| url.no_path_timeout).max();
     let board = Arc::new(Board::new(urls, no_path_timeout.unwrap_or(settings.no_path_timeout)));

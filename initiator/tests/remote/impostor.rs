@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use millrace_bdev::{IoError, Request, Stability};
 use millrace_lab::rig::eventually;
-use millrace_reactor::{PollerSettings, Pollers, block_on, buffer, spawn};
+use millrace_reactor::{PollerSettings, Pollers, block_on, buffer, sleep, spawn};
 use millrace_scsi::TaskFunction;
 use millrace_srp::protocol::*;
 use millrace_transport::{Closed, Incoming, Listener, QueueShape};
@@ -23,6 +24,9 @@ struct Script {
     lies_left: AtomicUsize,
     identity: u8,
     resets: AtomicUsize,
+    /// How long a login waits for its answer, and how many have come.
+    login_delay: Mutex<Duration>,
+    logins: AtomicUsize,
     /// The block of each write. The second is told that power was lost.
     writes: Mutex<Vec<u8>>,
 }
@@ -38,6 +42,9 @@ fn edited(response: Response<'_>, offset: usize, field: &[u8]) -> Vec<Vec<u8>> {
 }
 
 async fn serve(incoming: Incoming, script: &Script) -> Result<(), Closed> {
+    script.logins.fetch_add(1, SeqCst);
+    let delay = *script.login_delay.lock();
+    sleep(delay).await;
     let shape = QueueShape { receives: 8, message_len: 512, align_at: None };
     let connection = incoming.prepare(shape).await.unwrap();
     let (tag, multichannel, immediate) = (0, 0, false);
@@ -107,6 +114,8 @@ fn start(site: &Site, name: &str, identity: u8, lies: usize, lie: Lie) -> (Polle
         lies_left: lies.into(),
         identity,
         resets: 0.into(),
+        login_delay: Mutex::default(),
+        logins: 0.into(),
         writes: Mutex::default(),
     });
     let (listener, shared) = (Listener::bind(&site.endpoint(name)).unwrap(), script.clone());
@@ -211,4 +220,21 @@ fn a_different_disk_is_refused_on_another_path_and_after_a_reconnect() {
         eventually("the refusal", refused).await;
         assert_eq!(read(&channel, 0).await, Err(IoError::Offline));
     });
+}
+
+#[test]
+fn a_busy_target_is_waited_for_and_not_sent_more_logins() {
+    let site = Site::new();
+    let (pollers, script) = start(&site, "a", 1, 1, |_| vec![target_logout().to_vec()]);
+    let disk = site.connect(&["a"]).unwrap();
+    block_on(async {
+        let channel = disk.open_ready().await.unwrap();
+        *script.login_delay.lock() = Duration::from_secs(1);
+        let before = script.logins.load(SeqCst);
+        assert_eq!(read(&channel, 0).await, Ok(7));
+        // One for the control thread, and one for this poller.
+        assert_eq!(script.logins.load(SeqCst) - before, 2);
+    });
+    disk.close();
+    pollers.stop();
 }

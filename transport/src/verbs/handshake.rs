@@ -12,13 +12,17 @@ use rdma_sys::*;
 
 use super::checked;
 use super::cm::{Event, Id};
+use super::device::Driver;
 use super::sockaddr::Sockaddr;
 use crate::fabric::{Handshake, Queues};
-use crate::{DialError, Gid, Limits, Route};
+use crate::{DialError, Gid, Limits, Redundancy, Route};
 
 const OPTION_ACK_TIMEOUT: i32 = 3;
 /// 4.096 µs × 2^14 is 67 ms: with the retries, a dead path is noticed in about half a second.
 const ACK_TIMEOUT: u8 = 14;
+/// 537 ms, for Soft-RoCE with no other path: busy CPUs alone can make its answers late, and it
+/// fails a connection on which it repeats a window's binding.
+const LENIENT_ACK_TIMEOUT: u8 = 17;
 /// Not the largest value, seven, which Soft-RoCE takes to mean without end.
 const RETRIES: u8 = 6;
 /// Seven means without end; a stalled peer is dropped by the connection's own limit.
@@ -28,23 +32,32 @@ const RESOLVE_TIMEOUT_MS: i32 = 2000;
 const REJECT_INVALID_SERVICE_ID: i32 = 8;
 const REJECT_BY_CONSUMER: i32 = 28;
 
-pub(crate) async fn route_to_ip(to: SocketAddr, from: Option<IpAddr>) -> Result<Route, DialError> {
+pub(crate) async fn route_to_ip(
+    to: SocketAddr,
+    from: Option<IpAddr>,
+    redundancy: Redundancy,
+) -> Result<Route, DialError> {
     let from = from.map(|from| Sockaddr::ip(SocketAddr::new(from, 0)));
-    resolve(RDMA_PS_TCP, from, Sockaddr::ip(to)).await
+    resolve(RDMA_PS_TCP, from, Sockaddr::ip(to), redundancy).await
 }
 
-pub(crate) async fn route_to_gid(gid: Gid, pkey: u16, service_id: u64) -> Result<Route, DialError> {
-    resolve(RDMA_PS_IB, None, Sockaddr::infiniband(gid, pkey, service_id)).await
+pub(crate) async fn route_to_gid(
+    gid: Gid,
+    pkey: u16,
+    service_id: u64,
+    redundancy: Redundancy,
+) -> Result<Route, DialError> {
+    resolve(RDMA_PS_IB, None, Sockaddr::infiniband(gid, pkey, service_id), redundancy).await
 }
 
 async fn resolve(
     space: rdma_port_space::Type,
     mut from: Option<Sockaddr>,
     mut to: Sockaddr,
+    redundancy: Redundancy,
 ) -> Result<Route, DialError> {
     let start = move || {
         let id = Id::new(space)?;
-        id.set_option(OPTION_ACK_TIMEOUT, ACK_TIMEOUT)?;
         let from = from.as_mut().map_or(ptr::null_mut(), Sockaddr::as_ptr);
         // SAFETY: the identifier is alive, and the addresses are as long as their family needs.
         checked(unsafe { rdma_resolve_addr(id.as_ptr(), from, to.as_ptr(), RESOLVE_TIMEOUT_MS) })
@@ -55,7 +68,12 @@ async fn resolve(
     resolved(&id).await?;
     let job = id.clone();
     let find = move || {
-        job.device()?;
+        let timeout = match (job.device()?.driver, redundancy) {
+            (Driver::SoftRoce, Redundancy::OnlyPath) => LENIENT_ACK_TIMEOUT,
+            _ => ACK_TIMEOUT,
+        };
+        // Before the route is resolved, so that the peer is told it too.
+        job.set_option(OPTION_ACK_TIMEOUT, timeout)?;
         // SAFETY: the identifier is alive.
         checked(unsafe { rdma_resolve_route(job.as_ptr(), RESOLVE_TIMEOUT_MS) })
     };
